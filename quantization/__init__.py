@@ -1,0 +1,1 @@
+"""Quantization recipes, published quantized formats and matmuls on both. Knows no model."""

@@ -1,0 +1,78 @@
+"""What an attention layer stores for each token, and how far back it looks. Needs no JAX."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Full:
+    """A token sees everything before it."""
+
+    def first(self, position: Any) -> Any:
+        """The earliest position that a token sees. Masks and the release of pages both come from this."""
+        return position * 0
+
+    def span(self, length: int) -> int:
+        """The most positions that one token of a sequence this long sees."""
+        return length
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """A token sees itself and the `size - 1` tokens before it."""
+
+    size: int
+
+    def first(self, position: Any) -> Any:
+        return (position - self.size + 1) * (position >= self.size)
+
+    def span(self, length: int) -> int:
+        return min(length, self.size)
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """A token sees back to the last multiple of `size`."""
+
+    size: int
+
+    def first(self, position: Any) -> Any:
+        return position // self.size * self.size
+
+    def span(self, length: int) -> int:
+        return min(length, self.size)
+
+
+Reach = Full | Sliding | Chunked
+
+
+@dataclass(frozen=True)
+class KV:
+    """A key and a value of `dim` numbers for each of `heads` heads."""
+
+    heads: int
+    dim: int
+
+    @property
+    def value_dim(self) -> int:
+        return self.dim
+
+
+@dataclass(frozen=True)
+class Latent:
+    """One key of `dim` numbers that all heads share. Its first `value_dim` numbers are also the value."""
+
+    dim: int
+    value_dim: int
+
+    @property
+    def heads(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """Layers with equal specs can share a page table."""
+
+    stores: KV | Latent
+    reach: Reach

@@ -1,0 +1,88 @@
+"""The layers that own a weight matrix. Only these are quantized or packed."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from quantization.tensor import Activations
+from tpu_models.kernels import matmul
+from tpu_models.layers.params import Frozen, Init, Spec
+
+Axis = tuple[str | None, int]
+"""A logical name and a size."""
+
+
+class Matrix(nnx.Module):
+    """A `weight` that may be an array, a `qwix.QArray` or, inside an engine, a backend's `Packed`."""
+
+    input_axis: int
+
+    def __init__(self, init: Init, *axes: Axis) -> None:
+        names, shape = zip(*axes, strict=True)
+        self.weight = init(shape, Spec(names))
+        self.activations: Activations | None = None
+        # Set when the stored weight's inputs are permuted: its input i is the layer's input_order[i].
+        self.input_order: Frozen | None = nnx.data(None)
+
+
+class Linear(Matrix):
+    """`x @ weight.T + bias`, with the weight `[out, in]` as in transformers."""
+
+    input_axis = 1
+
+    def __init__(self, init: Init, inputs: Axis, outputs: Axis, *, bias: bool = False) -> None:
+        super().__init__(init, outputs, inputs)
+        self.bias = init((outputs[1],), Spec((outputs[0],), "zeros")) if bias else None
+
+    def __call__(self, x: jax.Array, dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
+        """The result has the dtype of `x` unless another is asked for."""
+        if self.input_order is not None:
+            x = x[..., self.input_order[...]]
+        return self._finish(matmul.matmul(x, self.weight.get_value(), self.activations), dtype or x.dtype)
+
+    def _finish(self, y: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+        return (y if self.bias is None else y + self.bias[...]).astype(dtype)
+
+
+def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
+    """Apply several layers to one input: in one kernel call where their weights are packed."""
+    weights = [layer.weight.get_value() for layer in layers]
+    if not matmul.fusable(weights) or any(layer.input_order is not None for layer in layers):
+        return [layer(x) for layer in layers]
+    results = weights[0].matmuls(x, weights)
+    return [layer._finish(y, x.dtype) for layer, y in zip(layers, results, strict=True)]
+
+
+class Embedding(Matrix):
+    """A table of token vectors, which is also the output head of a tied model."""
+
+    input_axis = 1
+
+    def __init__(self, init: Init, tokens: int, width: int) -> None:
+        super().__init__(init, ("vocab", tokens), ("embed", width))
+        self.dtype = jnp.dtype(init.dtype)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        return matmul.rows(self.weight.get_value(), ids, self.dtype)
+
+    def attend(self, x: jax.Array) -> jax.Array:
+        """Float32 logits."""
+        return matmul.matmul(x, self.weight.get_value(), self.activations)
+
+
+class GroupedLinear(Matrix):
+    """One linear layer per expert, with the weight `[E, in, out]`."""
+
+    input_axis = 1
+
+    def __init__(self, init: Init, groups: Axis, inputs: Axis, outputs: Axis, *, bias: bool = False) -> None:
+        super().__init__(init, groups, inputs, outputs)
+        self.bias = init((groups[1], outputs[1]), Spec((groups[0], outputs[0]), "zeros")) if bias else None
+
+    def __call__(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        """`x` is `[rows, in]`, sorted so that group e owns the next `sizes[e]` rows."""
+        owner = jnp.searchsorted(jnp.cumsum(sizes)[:-1], jnp.arange(len(x)), "right", method="compare_all")
+        if self.input_order is not None:
+            x = jnp.take_along_axis(x, self.input_order[...][owner], axis=1)
+        y = matmul.grouped_matmul(x, self.weight.get_value(), sizes, self.activations)
+        return (y if self.bias is None else y + self.bias[...][owner]).astype(x.dtype)
