@@ -1,0 +1,71 @@
+"""Paths, which may be in a bucket, and the small JSON files of a checkpoint."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, cast
+
+from weight_mapping.errors import CheckpointError
+
+MAX_JSON_BYTES = 100_000_000
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def as_path(location: str | os.PathLike[str]) -> Path:
+    """A local path with `~` expanded, or an `etils.epath` one for a URL such as `gs://bucket/folder`."""
+    text = os.fspath(location)
+    if "://" not in text:
+        return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    from etils import epath
+
+    if not text.startswith(("gs://", "s3://")):
+        raise CheckpointError(
+            f"{text} is no folder, gs:// or s3:// bucket, or hub id such as Qwen/Qwen3-0.6B."
+        )
+    return cast(Path, epath.Path(text))
+
+
+def is_local(path: Path) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def file_size(path: Path) -> int:
+    status: Any = path.stat()
+    return status.st_size if isinstance(status, os.stat_result) else status.length
+
+
+def refuse_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise CheckpointError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}, "
+            "or give the model's hub id."
+        )
+
+
+def parse_json(data: bytes, where: object) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise CheckpointError(f"{where} is nested too deeply to be read as JSON.") from None
+    except ValueError as error:
+        raise CheckpointError(
+            f"{where} is not valid JSON: {error}. Repair it or download it again."
+        ) from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{where} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if file_size(path) > MAX_JSON_BYTES:
+            raise CheckpointError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a JSON file.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+    refuse_pointer(path, data)
+    return parse_json(data, path)
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

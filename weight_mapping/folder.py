@@ -1,0 +1,131 @@
+"""A Hugging Face folder: which of its files matter, and the tensors in them."""
+
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from weight_mapping import arrays, safetensors
+from weight_mapping.errors import CheckpointError
+from weight_mapping.files import read_json
+from weight_mapping.tensor import Tensor
+
+CONFIG = "config.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_COMPANIONS = (
+    *("*config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "*.tiktoken"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*", "NOTICE*"),
+)
+
+
+def is_companion(name: str) -> bool:
+    """Whether this is one of the small files that go with the weights: configs, tokenizer, template."""
+    return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _COMPANIONS)
+
+
+def file_names(folder: Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir() if not path.is_dir())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {folder}: {error.strerror or error}.") from None
+
+
+def read_config(folder: Path) -> dict:
+    if CONFIG not in (names := file_names(folder)):
+        raise no_config(names, folder)
+    return read_json(folder / CONFIG)
+
+
+def no_config(names: Collection[str], where: object) -> CheckpointError:
+    if "adapter_config.json" in names:
+        return CheckpointError(
+            f"{where} holds an adapter, not a model. Load its base model, then the adapter."
+        )
+    gguf = " GGUF files are not supported." if any(name.endswith(".gguf") for name in names) else ""
+    return CheckpointError(
+        f"{where} has no {CONFIG}.{gguf} Give the folder or hub id of a Hugging Face model."
+    )
+
+
+def entry_file(names: Collection[str], where: object) -> str:
+    """The index, or else the one file of weights, among the files at the top of a folder."""
+    found = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    for name in (SINGLE, INDEX):
+        if name in names:
+            return name
+    if len(found) == 1 and "-of-" not in found[0]:
+        return found[0]
+    if found:
+        raise CheckpointError(f"{where} has {found[0]} but no {INDEX} to list the shards. Download that too.")
+    if any(name.endswith(".gguf") for name in names):
+        raise CheckpointError(
+            f"{where} has only GGUF weights, which are not supported. Use the original model."
+        )
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+        raise CheckpointError(
+            f"{where} has only pickled PyTorch weights (.bin), which can run code and are not read. Load it with "
+            "transformers and call save_pretrained, which writes safetensors."
+        )
+    raise CheckpointError(
+        f'{where} has no {SINGLE} or {INDEX}. Download the weights, or pass weights="random".'
+    )
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    files = read_json(path).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise CheckpointError(
+            f"{path} needs a weight_map from tensor names to file names. Download it again."
+        )
+    for name in set(files.values()):
+        if name.startswith("/") or ".." in name.split("/") or "\\" in name or "\0" in name:
+            raise CheckpointError(f"{path} names the file {name!r}, which is outside its folder.")
+    return files
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Every tensor of a folder, lazily. Only headers are read."""
+    entry = entry_file(file_names(folder), folder)
+    if entry != INDEX:
+        return safetensors.read_file(folder / entry)
+    index = read_index(folder / INDEX)
+    shards = sorted(set(index.values()))
+    if absent := [name for name in shards if not (folder / name).exists()]:
+        raise CheckpointError(
+            f"{folder} lacks {len(absent)} of the {len(shards)} shards that its index lists: "
+            f"{', '.join(absent[:3])}{' ...' if absent[3:] else ''}. Finish the download."
+        )
+    tensors = {}
+    for shard in shards:
+        found = safetensors.read_file(folder / shard)
+        tensors |= {name: tensor for name, tensor in found.items() if index.get(name, shard) == shard}
+    for name, shard in index.items():
+        if name not in tensors:
+            raise CheckpointError(
+                f"{folder / shard} lacks {name}, which the index lists. Download both again."
+            )
+    return tensors
+
+
+def split_into_files(tensors: Mapping[str, Tensor], file_bytes: int) -> dict[str, dict[str, Tensor]]:
+    """Share tensors out among files of about this size, named as transformers names them."""
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + arrays.nbytes(tensor) > file_bytes:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += arrays.nbytes(tensor)
+    if len(shards) == 1:
+        return {SINGLE: shards[0]}
+    return {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
+
+
+def index_of(files: Mapping[str, Mapping[str, Tensor]]) -> dict:
+    """The contents of the index of these files."""
+    total = sum(arrays.nbytes(tensor) for tensors in files.values() for tensor in tensors.values())
+    weight_map = {name: file for file, tensors in files.items() for name in tensors}
+    return {"metadata": {"total_size": total}, "weight_map": weight_map}

@@ -1,0 +1,76 @@
+"""Rules: how a checkpoint's tensors relate to a model's parameters. They are data, and run both ways."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from weight_mapping.errors import ConfigError
+from weight_mapping.layout import Side, names_of, parse
+from weight_mapping.template import Choices, Template, declared_choices
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The tensors called `name` are the parameters called `to`, rearranged by `layout`.
+
+    A field that only `name` has stacks tensors along the layout's axis of that name, and one that only `to`
+    has splits a tensor. `sizes` gives the axes that do not follow from the parameter's shape.
+    """
+
+    name: str
+    to: str | None = None
+    layout: str | None = None
+    sizes: Mapping[str, int] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        Relation(self)  # A mistake is reported where the rule is written.
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    pattern: str
+
+    def __post_init__(self) -> None:
+        try:
+            re.compile(self.pattern)
+        except re.error as error:
+            raise ConfigError(f"{self.pattern!r} is not a regular expression: {error}.") from None
+
+    def matches(self, name: str) -> bool:
+        return re.fullmatch(self.pattern, name) is not None
+
+
+@dataclass(frozen=True)
+class Ignore(_Pattern):
+    """Tensors whose whole name matches, and that no rule uses, are left out knowingly."""
+
+    why: str = "not needed"
+
+
+@dataclass(frozen=True)
+class Keep(_Pattern):
+    """Tensors whose whole name matches keep their stored dtype."""
+
+
+AnyRule = Rule | Ignore | Keep
+
+
+class Relation:
+    """A rule, parsed and checked."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        to = rule.to or rule.name
+        self.choices: Choices = declared_choices(rule.name, to)
+        self.source, self.target = Template(rule.name, self.choices), Template(to, self.choices)
+        self.stacked = tuple(name for name in self.source.fields if name not in self.target.fields)
+        self.split = tuple(name for name in self.target.fields if name not in self.source.fields)
+        self.sides: tuple[Side, Side] | None = parse(rule.layout) if rule.layout else None
+        left, right = (set(names_of(side)) for side in self.sides or ((), ()))
+        if right - left != set(self.stacked) or left - right != set(self.split):
+            raise ConfigError(
+                f"{rule}: a field that only `name` has must be an axis only on the layout's right, one that "
+                "only `to` has must be an axis only on its left, and every other axis must be on both sides."
+            )
+        if not set(rule.sizes) <= left | right or not all(size > 0 for size in rule.sizes.values()):
+            raise ConfigError(f"{rule}: `sizes` must give positive sizes of axes in the layout.")
