@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import ml_dtypes
 import numpy as np
 import qwix
 
 from weight_mapping.tensor import Index, InMemory, Tensor
+
+INT4, INT8 = np.dtype(ml_dtypes.int4), np.dtype(np.int8)
+FP4, FP8 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e4m3fn)
+BF16, F32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,13 @@ class Stored(QuantizedTensor):
     codes: Tensor
     scale: Tensor
     zero_point: Tensor | None = None
+    order: Tensor | None = None
+    """Set when the inputs are permuted: input i of the codes is the layer's input `order[..., i]`."""
+
+    @property
+    def parts(self) -> dict[str, Tensor]:
+        """The arguments that rebuild it. All have one rank, and each axis divides that of the codes."""
+        return {name: part for name, part in vars(self).items() if part is not None}
 
     @property
     def abstract(self) -> qwix.QArray:
