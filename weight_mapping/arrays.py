@@ -9,7 +9,7 @@ import numpy as np
 
 from weight_mapping.tensor import Index, Tensor, whole
 
-PIECE_BYTES = 32 << 20
+PIECE_BYTES = 16 << 20
 _ALIGNMENT = 64
 _TILE = 256
 
@@ -61,6 +61,13 @@ def extent(index: Index) -> tuple[int, ...]:
 def relative(part: Index, index: Index) -> Index:
     """Where `part` lies within `index`."""
     return tuple(slice(p.start - i.start, p.stop - i.start) for p, i in zip(part, index, strict=True))
+
+
+def overlap(first: Index, second: Index) -> Index:
+    """What two bounded indices share. Where that is nothing, an extent is not positive."""
+    return tuple(
+        slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
+    )
 
 
 def piece_shape(

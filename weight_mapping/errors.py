@@ -11,3 +11,7 @@ class CheckpointError(Error):
 
 class ConfigError(Error, ValueError):
     """A config, recipe, rule or argument that is invalid or unsupported."""
+
+
+class InputError(Error, ValueError):
+    """A prompt, a conversation or an array of tokens that a model cannot take."""

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
-from weight_mapping.errors import CheckpointError
+from weight_mapping.errors import CheckpointError, ConfigError
 
 MAX_JSON_BYTES = 100_000_000
 _LFS_POINTER = b"version https://git-lfs"
@@ -13,7 +13,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def as_path(location: str | os.PathLike[str]) -> Path:
     """A local path with `~` expanded, or an `etils.epath` one for a URL such as `gs://bucket/folder`."""
-    text = os.fspath(location)
+    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
+        raise ConfigError(f"A folder is given as a path or a string that is not empty, not {location!r}.")
     if "://" not in text:
         return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     from etils import epath
@@ -32,6 +33,11 @@ def is_local(path: Path) -> bool:
 def file_size(path: Path) -> int:
     status: Any = path.stat()
     return status.st_size if isinstance(status, os.stat_result) else status.length
+
+
+def modified(path: Path) -> int:
+    status: Any = path.stat()
+    return status.st_mtime_ns if isinstance(status, os.stat_result) else status.mtime
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:
@@ -67,5 +73,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(data, path)
 
 
-def write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
+def json_bytes(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def readable(size: float) -> str:
+    """A number of bytes, in the unit that suits it."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{size / 1024**power:.{1 if power else 0}f} {units[power]}"

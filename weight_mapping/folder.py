@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from weight_mapping import arrays, safetensors
+from weight_mapping import arrays, parallel, safetensors
 from weight_mapping.errors import CheckpointError
 from weight_mapping.files import read_json
 from weight_mapping.tensor import Tensor
@@ -12,16 +12,28 @@ from weight_mapping.tensor import Tensor
 CONFIG = "config.json"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+UNFINISHED = ".unfinished"
+"""The subfolder in which a checkpoint is written until it is whole."""
 
-_COMPANIONS = (
-    *("*config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "*.tiktoken"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*", "NOTICE*"),
+READ_BY_LOADERS = (
+    *(CONFIG, "generation_config.json", "quantize_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
+_TERMS = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 
 
 def is_companion(name: str) -> bool:
-    """Whether this is one of the small files that go with the weights: configs, tokenizer, template."""
-    return "/" not in name and any(fnmatchcase(name, pattern) for pattern in _COMPANIONS)
+    """Whether this is one of the small files that go with the weights: configs, tokenizer, licence."""
+    return name in READ_BY_LOADERS or ("/" not in name and any(fnmatchcase(name, p) for p in _TERMS))
+
+
+def companions(folder: Path) -> dict[str, bytes]:
+    try:
+        return {name: (folder / name).read_bytes() for name in file_names(folder) if is_companion(name)}
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename or folder}: {error.strerror or error}.") from None
 
 
 def file_names(folder: Path) -> list[str]:
@@ -33,6 +45,10 @@ def file_names(folder: Path) -> list[str]:
 
 def read_config(folder: Path) -> dict:
     if CONFIG not in (names := file_names(folder)):
+        if (folder / UNFINISHED).exists():
+            raise CheckpointError(
+                f"{folder} is an unfinished checkpoint. Run the command that wrote it again."
+            )
         raise no_config(names, folder)
     return read_json(folder / CONFIG)
 
@@ -64,8 +80,8 @@ def entry_file(names: Collection[str], where: object) -> str:
         )
     if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
         raise CheckpointError(
-            f"{where} has only pickled PyTorch weights (.bin), which can run code and are not read. Load it with "
-            "transformers and call save_pretrained, which writes safetensors."
+            f"{where} has only pickled PyTorch weights (.bin), which can run code and are not read. "
+            "Load it with transformers and call save_pretrained, which writes safetensors."
         )
     raise CheckpointError(
         f'{where} has no {SINGLE} or {INDEX}. Download the weights, or pass weights="random".'
@@ -98,8 +114,8 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
             f"{', '.join(absent[:3])}{' ...' if absent[3:] else ''}. Finish the download."
         )
     tensors = {}
-    for shard in shards:
-        found = safetensors.read_file(folder / shard)
+    headers = parallel.ahead(safetensors.read_file, (folder / shard for shard in shards))
+    for shard, found in zip(shards, headers, strict=True):
         tensors |= {name: tensor for name, tensor in found.items() if index.get(name, shard) == shard}
     for name, shard in index.items():
         if name not in tensors:

@@ -141,9 +141,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             f"{repo} is neither a folder here nor a model on the Hugging Face hub. Check the spelling; for a "
             "private model, run `hf auth login` or set HF_TOKEN."
         ) from None
-    except (
-        Exception
-    ) as error:  # The hub's HTTP client, and with it the type of its errors, varies by release.
+    except Exception as error:  # The hub's HTTP client, and so the type of its errors, varies by release.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise _Unreachable(
             f"{repo} is not a folder here, and it could not be fetched from the Hugging Face hub: {reason}. "

@@ -96,14 +96,21 @@ def plan(
     draft = plan_export(rules, parameters, stored, prefixes)
     expected = {name: link.shape for link in draft.links for name in link.sources}
     ignores = [rule for rule in rules if isinstance(rule, Ignore)]
-    spare = {
-        name: next((rule.why for rule in ignores if rule.matches(name)), None)
+    ignored = {
+        name: rule.why
         for name in stored
         if name not in expected
+        for rule in reversed(ignores)
+        if rule.matches(name)
     }
+    require_fit(expected, {name: shape for name, shape in stored.items() if name not in ignored})
+    return Plan(draft.links, draft.prefixes, ignored, draft.kept)
+
+
+def require_fit(expected: Shapes, stored: Shapes) -> None:
     problems = {
         "missing": [(name, "") for name in expected if name not in stored],
-        "unused": [(name, "") for name, why in spare.items() if why is None],
+        "unused": [(name, "") for name in stored if name not in expected],
         "misshapen": [
             (name, f" is {list(stored[name])}, not {list(shape)}")
             for name, shape in expected.items()
@@ -116,7 +123,6 @@ def plan(
             + "".join(_abridge(kind, found) for kind, found in problems.items() if found)
             + "Check that config.json and all the weight files come from the same model."
         )
-    return Plan(draft.links, draft.prefixes, {name: str(why) for name, why in spare.items()}, draft.kept)
 
 
 def plan_export(

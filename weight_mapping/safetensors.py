@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, ClassVar
 import ml_dtypes
 import numpy as np
 
-from weight_mapping import arrays
+from weight_mapping import arrays, parallel
 from weight_mapping.errors import CheckpointError
 from weight_mapping.files import MAX_JSON_BYTES, file_size, is_local, parse_json, refuse_pointer
 from weight_mapping.tensor import Index, Tensor
@@ -136,45 +136,43 @@ def _require_size(path: Path, size: int, needed: int) -> None:
 
 def _entry(path: Path, name: str, entry: object, base: int) -> FileTensor:
     match entry:
-        case {"dtype": code, "shape": [*shape], "data_offsets": [start, stop]} if len(
-            shape
-        ) <= _MAX_RANK and all(
-            type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, stop)
-        ):
-            tensor = FileTensor(path, base + start, tuple(shape), dtype_named(code, f"{name} in {path}"))
-            if stop - start == arrays.nbytes(tensor):
-                return tensor
+        case {"dtype": code, "shape": [*shape], "data_offsets": [start, stop]} if len(shape) <= _MAX_RANK:
+            dtype = dtype_named(code, f"{name} in {path}")
+            natural = all(type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, stop))
+            if natural and stop - start == math.prod(shape) * dtype.itemsize:
+                return FileTensor(path, base + start, tuple(shape), dtype)
     raise CheckpointError(f"{path} is damaged: its header's entry for {name} is invalid. Download it again.")
 
 
-def write_file(
-    path: Path,
-    tensors: Mapping[str, Tensor],
-    *,
-    piece_bytes: int = arrays.PIECE_BYTES,
-    each: Callable[[Callable[[Any], np.ndarray], Iterable[Any]], Iterable[np.ndarray]] = map,
-    progress: Callable[[int], None] | None = None,
-) -> None:
-    """Write one file, piece by piece. `each` is a `map`, which may read ahead on other threads."""
-    # Wide dtypes go first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+def encode(
+    tensors: Mapping[str, Tensor], piece_bytes: int = arrays.PIECE_BYTES, threads: int = parallel.THREADS
+) -> Iterator[memoryview | bytes]:
+    """The contents of one file, piece by piece."""
+    yield _header(tensors)
+    work = (
+        (tensor, piece) for _, tensor in _ordered(tensors) for piece in arrays.pieces(tensor, piece_bytes)
+    )
+    for data in parallel.ahead(lambda job: arrays.materialize(*job), work, threads):
+        yield arrays.as_bytes(data).data
+
+
+def file_bytes(tensors: Mapping[str, Tensor]) -> int:
+    return len(_header(tensors)) + sum(map(arrays.nbytes, tensors.values()))
+
+
+def _ordered(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
+    """Wide dtypes go first, so that every tensor is aligned."""
+    return sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+
+
+def _header(tensors: Mapping[str, Tensor]) -> bytes:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, tensor in ordered:
+    for name, tensor in _ordered(tensors):
         if tensor.dtype not in _CODES:
             raise CheckpointError(f"Safetensors cannot hold {name}, whose dtype is {tensor.dtype}.")
         start, end = end, end + arrays.nbytes(tensor)
-        header[name] = {
-            "dtype": _CODES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [start, end],
-        }
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    work = ((tensor, piece) for _, tensor in ordered for piece in arrays.pieces(tensor, piece_bytes))
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for data in each(lambda job: arrays.materialize(*job), work):
-            file.write(arrays.as_bytes(data).data)
-            if progress:
-                progress(data.nbytes)
+    return len(text).to_bytes(8, "little") + text

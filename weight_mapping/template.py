@@ -23,7 +23,7 @@ def declared_choices(*texts: str) -> Choices:
 
 
 class Template:
-    """`{L}` stands for `layers.<n>`, `{field:a|b}` for one of the words, any other `{field}` for an integer."""
+    """`{L}` stands for `layers.<n>`, `{field:a|b}` for one of the words, any other `{field}` for a number."""
 
     def __init__(self, text: str, choices: Choices) -> None:
         self.fields: list[str] = []
