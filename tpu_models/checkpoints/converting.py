@@ -1,0 +1,57 @@
+"""From one checkpoint to another, without ever holding the model."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from tpu_models.checkpoints import quantize, writing
+from tpu_models.checkpoints.destination import Destination
+from tpu_models.checkpoints.loading import open_model
+from tpu_models.checkpoints.opened import check_dtype, declaring
+from weight_mapping import folder, hub
+from weight_mapping.errors import ConfigError
+from weight_mapping.files import as_path, file_size, modified, readable
+
+
+def convert(
+    source: hub.Source,
+    destination: hub.Source,
+    *,
+    format: str = "orbax",
+    dtype: str = "auto",
+    quantization: Any = None,
+    calibration: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    max_memory: int = 2 << 30,
+    overwrite: bool = False,
+) -> int:
+    """Returns the bytes written. With `dtype="auto"` each tensor keeps its own. An interrupted call resumes."""
+    writing.check_format(format)
+    dtype = check_dtype(dtype)
+    if max_memory < writing.MIN_MEMORY:
+        raise ConfigError(f"The memory limit must be at least 1 MiB, not {readable(max_memory)}.")
+    target = Destination(as_path(destination), overwrite)
+    target.check(hub.locate(source, revision, weights=False))  # Before any long download.
+    opened = open_model(
+        source,
+        dtype=dtype,
+        quantization=quantization,
+        revision=revision,
+        calibration=calibration,
+        cast=dtype != "auto",
+    )
+    if dtype != "auto":
+        opened.dtype, opened.config = dtype, declaring(opened.config, dtype)
+    origin = opened.model.origin.folder
+    job = {
+        "source": [
+            (file, file_size(file), modified(file))
+            for file in map(origin.joinpath, folder.file_names(origin))
+        ],
+        "dtype": dtype,
+        "recipe": quantize.record(opened.model),
+        "calibration": calibration
+        and hashlib.sha256(Path(calibration).expanduser().read_bytes()).hexdigest(),
+    }
+    return writing.write(opened, target, format, origin, writing.Budget.within(max_memory), job)

@@ -1,0 +1,179 @@
+"""Our Orbax folders: a tree of `params`, `ignored` and `extras`, and a manifest that explains it."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from quantization.tensor import QuantizedTensor, Stored, Weight, part_index
+from tpu_models.checkpoints import quantize
+from tpu_models.checkpoints.opened import DTYPES, Config, Dialect, Opened, create
+from tpu_models.checkpoints.placing import group_shape
+from tpu_models.checkpoints.variables import shapes
+from weight_mapping import arrays, parallel, zarr
+from weight_mapping.errors import CheckpointError
+from weight_mapping.files import json_bytes, read_json
+from weight_mapping.planning import require_fit
+from weight_mapping.tensor import Index
+
+MANIFEST = "tpu_models.json"
+VERSION = 1
+_TREE, _STEP, _COMMITTED = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"
+_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+_SECTIONS = ("params", "ignored", "extras")
+_PARTS = ("qvalue", "scale", "zero_point")
+
+Key = tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One read, which gives a shard of each of some arrays."""
+
+    read: Callable[[], list[np.ndarray]]
+    shards: list[tuple[zarr.Array, Index]]
+
+
+def holds(path: Path) -> bool:
+    return (path / MANIFEST).exists() or (path / _TREE).exists()
+
+
+def owns(entry: Path) -> bool:
+    """Whether an entry of a folder is part of an Orbax checkpoint of ours."""
+    array = entry.name.startswith(tuple(f"{section}." for section in _SECTIONS))
+    return entry.name in (MANIFEST, _TREE, _STEP, _COMMITTED) or (array and (entry / zarr.METADATA).exists())
+
+
+def read(path: Path, config: Config, dtype: str) -> Opened:
+    manifest = _read_manifest(path)
+    try:
+        stored, record, dialect = manifest["dtype"], manifest["quantization"], Dialect(**manifest["dialect"])
+        listed = [(section, *item) for section in _SECTIONS for item in manifest[section].items()]
+        valid = stored in DTYPES and all(tuple(parts) in ((), _PARTS[:2], _PARTS) for *_, parts in listed)
+    except (LookupError, TypeError, AttributeError):
+        valid = False
+    if not valid:
+        raise zarr.damaged(path / MANIFEST, "has been changed")
+    model = create(config, dtype, stored)
+
+    def weight(entry: tuple[str, str, list[str]]) -> Any:
+        found = [zarr.read_array(path / ".".join(key)) for key in _keys(*entry)]
+        return Stored(*found) if entry[2] else found[0]
+
+    sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
+    for (section, name, _), value in zip(listed, parallel.ahead(weight, listed), strict=True):
+        sections[section][name] = value
+    weights, expected = sections["params"], shapes(model)
+    found = {name: value.shape for name, value in weights.items() if not name.endswith(".input_order")}
+    require_fit(expected, found)
+    return Opened(config, model, weights, stored, dialect, sections["ignored"], sections["extras"], record)
+
+
+def layout(opened: Opened, stage: Path, piece_bytes: int) -> tuple[dict[str, bytes], list[Job]]:
+    """The small files of a checkpoint, by their relative paths, and the jobs that write its values."""
+    manifest = {
+        "format_version": VERSION,
+        "dtype": opened.dtype,
+        "quantization": quantize.record(opened.model),
+        "dialect": dataclasses.asdict(opened.dialect),
+    }
+    files, jobs, tree = {}, list[Job](), {}
+    for section, weights in zip(_SECTIONS, (opened.weights, opened.ignored, opened.extras), strict=True):
+        listed = manifest[section] = {name: list(_parts(weight)) for name, weight in weights.items()}
+        for name, weight in weights.items():
+            keys = _keys(section, name, listed[name])
+            made, work = _arrays(weight, [stage / ".".join(key) for key in keys], piece_bytes)
+            files |= {f"{array.path.name}/{zarr.METADATA}": json_bytes(array.metadata()) for array in made}
+            tree |= {str(key): _leaf(key) for key in keys}
+            jobs += work
+    now = time.time_ns()
+    step = {"item_handlers": _HANDLER, "init_timestamp_nsecs": now, "commit_timestamp_nsecs": now}
+    options = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    small = {MANIFEST: manifest, _STEP: step, _TREE: {"tree_metadata": tree, **options}}
+    return files | {name: json_bytes(value) for name, value in small.items()} | {_COMMITTED: b"done\n"}, jobs
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    if not (path / MANIFEST).exists():
+        raise CheckpointError(
+            f"{path} is an Orbax checkpoint without {MANIFEST}: it is damaged, or another program wrote it. "
+            "Make one with `tpu-models convert`."
+        )
+    manifest = read_json(path / MANIFEST)
+    version = manifest.get("format_version")
+    if type(version) is not int or version < 1:
+        raise zarr.damaged(path / MANIFEST, "has no format version")
+    if version > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, which is newer than the {VERSION} that this release "
+            "reads. Upgrade tpu-models."
+        )
+    if not (path / _TREE).exists():
+        raise zarr.damaged(path / _TREE, "is missing")
+    read_json(path / _TREE)
+    return manifest
+
+
+def _parts(weight: Weight) -> dict[str, Any]:
+    if not isinstance(weight, QuantizedTensor):
+        return {}
+    return {name: part for name in _PARTS if (part := getattr(weight.abstract, name)) is not None}
+
+
+def _keys(section: str, name: str, parts: list[str]) -> list[Key]:
+    """Where a weight's arrays are in the tree. Keys also name folders, and so are quoted."""
+    name = quote(name, safe="")
+    key = (section, *name.split(".")) if section == "params" else (section, name)
+    return [(*key, part) for part in parts] or [key]
+
+
+def _leaf(key: Key) -> dict[str, Any]:
+    return {
+        "key_metadata": [{"key": step, "key_type": 2} for step in key],  # Type 2 is the key of a dict.
+        "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+    }
+
+
+def _arrays(weight: Any, paths: list[Path], piece_bytes: int) -> tuple[list[zarr.Array], Iterator[Job]]:
+    def array(path: Path, part: Any, shard: tuple[int, ...]) -> zarr.Array:
+        return zarr.Array(path, part.shape, part.dtype, shard, zarr.chunk_shape(shard, part.dtype))
+
+    if isinstance(weight, Stored) or not isinstance(weight, QuantizedTensor):
+        parts = [weight.codes, weight.scale, weight.zero_point] if isinstance(weight, Stored) else [weight]
+        made = [
+            array(path, part, zarr.shard_shape(part.shape, piece_bytes // part.dtype.itemsize))
+            for path, part in zip(paths, parts, strict=False)
+        ]
+        return made, (
+            Job(functools.partial(_read_plain, part, shard), [(target, shard)])
+            for target, part in zip(made, parts, strict=False)
+            for shard in target.shards()
+        )
+    # A recipe computes codes and scales together, in float32, so their shards correspond.
+    block = zarr.shard_shape(weight.shape, piece_bytes // 4, group_shape(weight))
+    first = tuple(slice(0, size) for size in block)
+    made = [
+        array(path, part, arrays.extent(part_index(first, weight.shape, part.shape)))
+        for path, part in zip(paths, _parts(weight).values(), strict=True)
+    ]
+    return made, (
+        Job(
+            functools.partial(_read_quantized, weight, shard),
+            [(target, part_index(shard, weight.shape, target.shape)) for target in made],
+        )
+        for shard in made[0].shards()
+    )
+
+
+def _read_plain(tensor: Any, index: Index) -> list[np.ndarray]:
+    return [np.asarray(tensor.read(index))]
+
+
+def _read_quantized(weight: QuantizedTensor, index: Index) -> list[np.ndarray]:
+    piece = weight.read(index)
+    return [np.asarray(part) for name in _PARTS if (part := getattr(piece, name)) is not None]

@@ -1,0 +1,30 @@
+"""Finding a model's variables by the dotted paths that weights go by."""
+
+import math
+from collections.abc import Iterator
+
+from flax import nnx
+
+from tpu_models.layers.params import Frozen
+
+
+def variables(model: nnx.Module) -> dict[str, tuple[nnx.Module, nnx.Variable]]:
+    """Each variable, and the module that owns it."""
+    return {path: (owner, variable) for path, owner, variable in _walk(model)}
+
+
+def shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
+    return {path: tuple(variable.get_value().shape) for path, _, variable in _walk(model)}
+
+
+def count_parameters(model: nnx.Module) -> int:
+    """The number of parameters as transformers counts them: tied ones once, quantized ones as if dense."""
+    counted = {id(variable): variable for *_, variable in _walk(model) if not isinstance(variable, Frozen)}
+    return sum(math.prod(variable.get_value().shape) for variable in counted.values())
+
+
+def _walk(model: nnx.Module) -> Iterator[tuple[str, nnx.Module, nnx.Variable]]:
+    for path, module in nnx.iter_modules(model):
+        for name, value in vars(module).items():
+            if isinstance(value, nnx.Variable):
+                yield ".".join(map(str, (*path, name))), module, value
