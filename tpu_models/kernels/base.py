@@ -48,6 +48,7 @@ class Backend(ABC):
     """The kernels that one engine runs on. Instances are hashable, and equal if they act alike."""
 
     name: str
+    """`cpu` for the native kernels, whose activations are always float32."""
 
     @abstractmethod
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:

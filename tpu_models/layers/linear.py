@@ -16,6 +16,7 @@ class Matrix(nnx.Module):
     """A `weight` that may be an array, a `qwix.QArray` or, inside an engine, a backend's `Packed`."""
 
     input_axis: int
+    packable = True
 
     def __init__(self, init: Init, *axes: Axis) -> None:
         names, shape = zip(*axes, strict=True)
@@ -86,3 +87,16 @@ class GroupedLinear(Matrix):
             x = jnp.take_along_axis(x, self.input_order[...][owner], axis=1)
         y = matmul.grouped_matmul(x, self.weight.get_value(), sizes, self.activations)
         return (y if self.bias is None else y + self.bias[...][owner]).astype(x.dtype)
+
+
+class PerHeadLinear(Matrix):
+    """One linear layer per attention head, around an existing weight `[N, in, out]`."""
+
+    input_axis = 1
+
+    def __init__(self, init: Init, weight: jax.Array) -> None:
+        super().__init__(init, *zip(("heads", None, None), weight.shape, strict=True))
+        self.weight.set_value(weight)
+
+    def __call__(self, x_TNI: jax.Array) -> jax.Array:
+        return matmul.per_head_matmul(x_TNI, self.weight.get_value()).astype(x_TNI.dtype)

@@ -34,5 +34,7 @@ class Init:
 
     dtype: jnp.dtype
 
-    def __call__(self, shape: tuple[int, ...], spec: Spec, kind: type[nnx.Variable] = nnx.Param) -> nnx.Variable:
+    def __call__(
+        self, shape: tuple[int, ...], spec: Spec, kind: type[nnx.Variable] = nnx.Param
+    ) -> nnx.Variable:
         return kind(jax.ShapeDtypeStruct(shape, jnp.float32 if spec.exact else self.dtype), spec=spec)

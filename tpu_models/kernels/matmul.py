@@ -1,0 +1,54 @@
+"""Matmuls on a weight in any of its forms: an array, a `qwix.QArray` or a backend's `Packed`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import qwix
+
+from quantization import ops
+from quantization.tensor import Activations
+from tpu_models.kernels.base import Packed
+from tpu_models.kernels.dense import einsum
+from tpu_models.kernels.grouped import tiled_grouped_matmul
+
+
+def matmul(x: jax.Array, weight: Any, activations: Activations | None = None) -> jax.Array:
+    """`x[..., in] @ weight[out, in].T` in float32."""
+    if isinstance(weight, Packed):
+        return weight.matmuls(x, [weight])[0]
+    if isinstance(weight, qwix.QArray):
+        return ops.matmul(x, weight, activations)
+    return einsum("...i,oi->...o", x, weight)
+
+
+def fusable(weights: Sequence[Any]) -> bool:
+    """Whether one call of `Packed.matmuls` takes them all."""
+    return isinstance(weights[0], Packed) and len({type(weight) for weight in weights}) == 1
+
+
+def grouped_matmul(x: jax.Array, weight: Any, sizes: jax.Array, activations: Activations | None) -> jax.Array:
+    """`x[rows, in]` against `[E, in, out]`, `sizes[e]` consecutive rows each. Further rows give 0."""
+    if isinstance(weight, Packed):
+        return weight.grouped_matmul(x, sizes)
+    return tiled_grouped_matmul(ops.round_activations(x, activations) if activations else x, weight, sizes)
+
+
+def per_head_matmul(x_TNI: jax.Array, weight_NIO: Any) -> jax.Array:
+    if not isinstance(weight_NIO, Packed):
+        return einsum("tni,nio->tno", x_TNI, weight_NIO)
+    tokens, heads, _ = x_TNI.shape
+    by_head = x_TNI.swapaxes(0, 1).reshape(heads * tokens, -1)
+    result = weight_NIO.grouped_matmul(by_head, jnp.full(heads, tokens, jnp.int32))
+    return result.reshape(heads, tokens, -1).swapaxes(0, 1)
+
+
+def rows(weight: Any, ids: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """`weight[ids]`, decoding only those rows."""
+    if isinstance(weight, Packed):
+        return weight.rows(ids).astype(dtype)
+    count, flat = weight.shape[0], ids.ravel()
+    taken = jax.tree.map(lambda part: part.at[flat // (count // len(part))].get(mode="clip"), weight)
+    known = (flat >= 0) & (flat < count)
+    return jnp.where(known[:, None], ops.dequantize(taken, dtype), jnp.nan).reshape(*ids.shape, -1)

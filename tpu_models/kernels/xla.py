@@ -1,0 +1,159 @@
+"""Paged attention in plain XLA: the reference for every backend, and the path that runs anywhere.
+
+It walks the context block by block with a running softmax, so time follows the sequences' real lengths and
+memory does not depend on them.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from quantization.tensor import Activations, Weight
+from tpu_models.cache import KV, CacheSpec
+from tpu_models.kernels.base import Backend, Ragged
+from tpu_models.kernels.dense import MASKED, einsum
+from tpu_models.kernels.grouped import tile_of
+
+_QUERY_TILE = 128
+_CONTEXT_BLOCK = 256
+_LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0}
+
+# On a CPU, XLA scatters into these types through a float32 copy of the whole pool, so it holds their bits.
+_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
+_NUMBERS = {bits: numbers for numbers, bits in _BITS.items()}
+
+
+class Store(NamedTuple):
+    """The keys, or the values, of a pool: `[pages, size, K, H]`, with a scale per token and head if 8-bit."""
+
+    data: Any
+    scale: Any
+
+    @property
+    def numbers(self) -> str:
+        return _NUMBERS.get(self.data.dtype.name, self.data.dtype.name)
+
+    def write(self, page_T: jax.Array, slot_T: jax.Array, x_TKH: jax.Array) -> "Store":
+        scales = None
+        if self.scale is not None:
+            limit, x_TKH = _LARGEST[self.numbers], x_TKH.astype(jnp.float32)
+            largest = jnp.abs(x_TKH).max(-1)
+            scale = jnp.where(largest > 0, largest / limit, 1.0)
+            x_TKH = jnp.clip(x_TKH / scale[..., None], -limit, limit)
+            x_TKH = jnp.round(x_TKH) if self.numbers == "int8" else x_TKH
+            scales = self.scale.at[page_T, slot_T].set(scale, mode="drop")
+        bits = lax.bitcast_convert_type(x_TKH.astype(self.numbers), self.data.dtype)
+        return Store(self.data.at[page_T, slot_T].set(bits, mode="drop"), scales)
+
+    def read(self, pages_SP: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+        x = lax.bitcast_convert_type(self.data[pages_SP], jnp.dtype(self.numbers))
+        if self.scale is not None:
+            x = x.astype(jnp.float32) * self.scale[pages_SP][..., None]
+        return x.astype(dtype).reshape(len(pages_SP), -1, *x.shape[-2:])
+
+
+@dataclass(frozen=True)
+class XlaBackend(Backend):
+    platform: str = "cpu"
+    name = "xla"
+
+    def pack(self, weight: Weight, activations: Activations | None) -> None:
+        return None
+
+    def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> tuple[Store, ...]:
+        numbers = "float8_e4m3fn" if dtype == "fp8" else dtype
+        held = _BITS.get(numbers, numbers) if self.platform == "cpu" else numbers
+        shape = (count, size, spec.stores.heads)
+        scale = jax.ShapeDtypeStruct(shape, jnp.float32) if numbers in _LARGEST else None
+        store = Store(jax.ShapeDtypeStruct((*shape, spec.stores.dim), jnp.dtype(held)), scale)
+        return (store, store) if isinstance(spec.stores, KV) else (store,)
+
+    def attend(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKH: jax.Array | None,
+        pages: tuple[Store, ...],
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None,
+    ) -> tuple[jax.Array, tuple[Store, ...]]:
+        starts, lengths, table = map(jnp.asarray, batch)
+        rows, counts = jnp.arange(len(q_TNH)), jnp.diff(starts)
+        owner = jnp.sum(rows[:, None] >= starts[1:-1], axis=1)
+        positions = lengths[owner] - starts[owner + 1] + rows
+        count, size = pages[0].data.shape[:2]
+        page = jnp.where(rows < starts[-1], table[owner, positions // size], count)
+        written = [k_TKH] if v_TKH is None else [k_TKH, v_TKH]
+        pages = tuple(store.write(page, positions % size, x) for store, x in zip(pages, written, strict=True))
+        attend = partial(_attend, pages=pages, spec=spec, scale=scale, sinks_N=sinks_N)
+
+        # Sequences with one new token go together, and the others one tile of queries at a time.
+        single = counts == 1
+        decoded = attend(q_TNH[starts[:-1], None], jnp.where(single, lengths - 1, -1)[:, None], table)
+        result = jnp.where((single[owner] & (rows < starts[-1]))[:, None, None], decoded[owner, 0], 0)
+        height, longer = min(_QUERY_TILE, len(q_TNH)), jnp.where(single, 0, counts)
+
+        def visit(index: jax.Array, result: jax.Array) -> jax.Array:
+            sequence, offset = tile_of(index, longer, height)
+            tile = starts[sequence] + offset + jnp.arange(height)
+            owned = tile < starts[sequence + 1]
+            heads = attend(
+                q_TNH[tile][None], jnp.where(owned, positions[tile], -1)[None], table[sequence, None]
+            )
+            return result.at[jnp.where(owned, tile, len(result))].set(heads[0], mode="drop")
+
+        if height > 1:
+            result = lax.fori_loop(0, jnp.sum(-(-longer // height)), visit, result)
+        return result.astype(q_TNH.dtype), pages
+
+
+def _attend(
+    q_STNH: jax.Array,
+    positions_ST: jax.Array,
+    table_SP: jax.Array,
+    *,
+    pages: tuple[Store, ...],
+    spec: CacheSpec,
+    scale: float,
+    sinks_N: jax.Array | None,
+) -> jax.Array:
+    """Attention in float32 for queries at these positions. A query at -1 is unused."""
+    size, dtype = pages[0].data.shape[1], q_STNH.dtype
+    stride = min(max(1, _CONTEXT_BLOCK // size), table_SP.shape[1])
+    q_STKGH = q_STNH.reshape(*q_STNH.shape[:2], spec.stores.heads, -1, q_STNH.shape[-1])
+    first_ST = spec.reach.first(jnp.maximum(positions_ST, 0))
+    first_S, last_S = first_ST[:, :1], positions_ST.max(axis=1, keepdims=True)
+
+    def block(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        peak, total, result = state
+        start = first_S // size + index * stride
+        ids = jnp.take_along_axis(table_SP, start + jnp.arange(stride), axis=1, mode="clip")
+        context_SC = start * size + jnp.arange(stride * size)
+        k = pages[0].read(ids, dtype)
+        v = pages[1].read(ids, dtype) if pages[1:] else k[..., : spec.stores.value_dim]
+        # Unwritten slots may hold NaN, which a weight of zero would not remove.
+        v = jnp.where(((context_SC >= first_S) & (context_SC <= last_S))[..., None, None], v, 0)
+        seen = (context_SC[:, None] >= first_ST[..., None]) & (context_SC[:, None] <= positions_ST[..., None])
+        scores = jnp.where(seen[:, None, :, None], einsum("stkgh,sckh->sktgc", q_STKGH, k) * scale, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        result = result * decay + einsum("sktgc,sckv->sktgv", weights.astype(dtype), v)
+        return new_peak, total * decay + weights.sum(-1, keepdims=True), result
+
+    shape = q_STKGH.swapaxes(1, 2).shape[:-1]
+    # A sink starts the softmax with one logit. Without one, the first real score wipes out the stand-in.
+    peak = MASKED if sinks_N is None else sinks_N.astype(jnp.float32).reshape(shape[1], 1, -1, 1)
+    state = tuple(
+        jnp.full((*shape, width), value, jnp.float32)
+        for width, value in ((1, peak), (1, 1), (spec.stores.value_dim, 0))
+    )
+    blocks = jnp.max((last_S // size - first_S // size) // stride) + 1
+    _, total, result = lax.fori_loop(0, blocks, block, state)
+    return (result / total).swapaxes(1, 2).reshape(*q_STNH.shape[:3], -1)

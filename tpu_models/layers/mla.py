@@ -1,0 +1,111 @@
+"""Multi-head latent attention (arXiv 2405.04434)."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from quantization.ops import dequantize, round_activations
+from tpu_models.cache import CacheSpec, Full, Latent
+from tpu_models.layers.config import DecoderConfig
+from tpu_models.layers.fields import Size
+from tpu_models.layers.linear import Linear, PerHeadLinear, project
+from tpu_models.layers.norm import RMSNorm
+from tpu_models.layers.params import Init
+from tpu_models.layers.passes import Pass
+from tpu_models.layers.rope import YarnRope
+
+_LATENT_EPS = 1e-6  # transformers does not give these two norms the config's value.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentConfig(DecoderConfig):
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_interleave: bool = True
+
+    @property
+    def head_size(self) -> int:
+        return self.qk_rope_head_dim
+
+
+class UpProjection(Linear):
+    """From the latent to each head's key and value."""
+
+    packable = False  # An engine packs its two halves instead.
+
+
+class Absorbed(nnx.Module):
+    """The up-projection, split so that it applies to queries and to results and never to the cache."""
+
+    def __init__(self, init: Init, up: UpProjection, heads: int, key_size: int) -> None:
+        def split(up: UpProjection) -> tuple[jax.Array, jax.Array]:
+            weight = dequantize(up.weight.get_value(), init.dtype)
+            if up.input_order is not None:
+                weight = weight[:, jnp.argsort(up.input_order[...])]
+            keys, values = jnp.split(weight.reshape(heads, -1, weight.shape[1]), [key_size], axis=1)
+            return keys, values.swapaxes(1, 2)
+
+        abstract = isinstance(jax.tree.leaves(up)[0], jax.ShapeDtypeStruct)
+        keys, values = jax.eval_shape(split, up) if abstract else split(up)
+        self.keys, self.values = PerHeadLinear(init, keys), PerHeadLinear(init, values)
+        self.activations = up.activations
+
+
+class LatentAttention(nnx.Module):
+    def __init__(self, config: LatentConfig, init: Init) -> None:
+        heads, plain, rotary = config.num_attention_heads, config.qk_nope_head_dim, config.qk_rope_head_dim
+        outer, queries = ("embed", config.hidden_size), ("heads", heads * (plain + rotary))
+        rank, bias = config.kv_lora_rank, config.attention_bias
+        if config.q_lora_rank is None:
+            self.q_proj = Linear(init, outer, queries)
+        else:
+            self.q_a_proj = Linear(init, outer, (None, config.q_lora_rank), bias=bias)
+            self.q_a_layernorm = RMSNorm(init, config.q_lora_rank, _LATENT_EPS)
+            self.q_b_proj = Linear(init, (None, config.q_lora_rank), queries)
+        self.kv_a_proj_with_mqa = Linear(init, outer, (None, rank + rotary), bias=bias)
+        self.kv_a_layernorm = RMSNorm(init, rank, _LATENT_EPS)
+        self.kv_b_proj: UpProjection | Absorbed = UpProjection(
+            init, (None, rank), ("heads", heads * (plain + config.v_head_dim))
+        )
+        self.o_proj = Linear(init, ("heads", heads * config.v_head_dim), outer, bias=bias)
+        self.config, self.init = config, init
+        self.cache = CacheSpec(Latent(rank + rotary, rank), Full())
+        self.scale = (plain + rotary) ** -0.5
+        if isinstance(config.rope, YarnRope):
+            self.scale *= config.rope.gain(config.rope.mscale_all_dim) ** 2
+
+    def prepare_for_serving(self) -> None:
+        """An engine calls this on its own copy of the model."""
+        if isinstance(self.kv_b_proj, UpProjection):
+            heads, plain = self.config.num_attention_heads, self.config.qk_nope_head_dim
+            self.kv_b_proj = Absorbed(self.init, self.kv_b_proj, heads, plain)
+
+    def __call__(self, x: jax.Array, pass_: Pass) -> jax.Array:
+        config, up = self.config, self.kv_b_proj
+        by_head = (*x.shape[:-1], config.num_attention_heads, -1)
+        if config.q_lora_rank is None:
+            q, kv = project(x, self.q_proj, self.kv_a_proj_with_mqa)
+        else:
+            q, kv = project(x, self.q_a_proj, self.kv_a_proj_with_mqa)
+            q = self.q_b_proj(self.q_a_layernorm(q))
+        q, q_rotary = jnp.split(q.reshape(by_head), [config.qk_nope_head_dim], axis=-1)
+        latent, k_rotary = jnp.split(kv[..., None, :], [config.kv_lora_rank], axis=-1)
+        latent = self.kv_a_layernorm(latent)
+        q_rotary = config.rope(q_rotary, pass_.positions, adjacent=config.rope_interleave)
+        k_rotary = config.rope(k_rotary, pass_.positions, adjacent=config.rope_interleave)
+
+        if isinstance(up, Absorbed):
+            latent = round_activations(latent, up.activations) if up.activations else latent
+            q, k, v = up.keys(q), latent, None
+        else:
+            k, v = jnp.split(up(latent).reshape(by_head), [config.qk_nope_head_dim], axis=-1)
+            k_rotary = jnp.broadcast_to(k_rotary, q_rotary.shape)
+        q, k = jnp.concatenate([q, q_rotary], axis=-1), jnp.concatenate([k, k_rotary], axis=-1)
+        heads = pass_.attend(q, k, v, spec=self.cache, scale=self.scale)
+        heads = up.values(heads) if isinstance(up, Absorbed) else heads
+        return self.o_proj(heads.reshape(*x.shape[:-1], -1))

@@ -1,0 +1,22 @@
+"""Normalization, always computed in float32."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from tpu_models.layers.params import Init, Spec
+
+
+def unit_rms(x: jax.Array, eps: float) -> jax.Array:
+    """`x` in float32, scaled to a root mean square of one along its last axis."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, init: Init, width: int, eps: float) -> None:
+        self.weight = init((width,), Spec((None,), "ones"))
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (unit_rms(x, self.eps) * self.weight[...]).astype(x.dtype)

@@ -1,0 +1,137 @@
+"""Positions and attention for one forward call. The pass is all that differs between training and serving."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tpu_models.cache import CacheSpec
+from tpu_models.kernels.base import Backend, Pages, Ragged
+from tpu_models.kernels.dense import dense_attention
+
+Layer = Callable[[jax.Array, "Pass"], jax.Array]
+
+
+class Pass(ABC):
+    positions: jax.Array
+    """The rotary position of each token."""
+    live: jax.Array | None
+    """Which tokens are not padding; None if all."""
+
+    @abstractmethod
+    def attend(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKV: jax.Array | None,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None = None,
+    ) -> jax.Array:
+        """Causal attention within `spec.reach`, as `[..., T, N, V]`."""
+
+    def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
+        """Apply the decoder's layer of that index."""
+        return layer(x, self)
+
+
+@dataclass
+class DensePass(Pass):
+    """Whole `[B, T]` sequences with no cache. Differentiable."""
+
+    positions: jax.Array
+    offsets: jax.Array
+    """How far into its own sequence each token lies."""
+    live: jax.Array | None = None
+
+    @classmethod
+    def of(
+        cls,
+        shape: tuple[int, ...],
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        segment_ids: Any = None,
+    ) -> "DensePass":
+        """As in transformers, positions that jump mark packed sequences unless there is a mask."""
+        index = jnp.broadcast_to(jnp.arange(shape[1]), shape)
+        live = None if attention_mask is None else jnp.asarray(attention_mask) != 0
+        positions = index if position_ids is None else jnp.broadcast_to(jnp.asarray(position_ids), shape)
+        if segment_ids is not None:
+            begins = jnp.asarray(segment_ids) != jnp.roll(jnp.asarray(segment_ids), 1, axis=1)
+        elif live is not None:
+            begins = index == jnp.argmax(live, axis=1, keepdims=True)
+        else:
+            begins = positions != jnp.roll(positions, 1, axis=1) + 1
+        offsets = index - jax.lax.cummax(index * begins, axis=1)
+        return cls(offsets if segment_ids is not None and position_ids is None else positions, offsets, live)
+
+    def attend(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKV: jax.Array | None,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None = None,
+    ) -> jax.Array:
+        values = k_TKH[..., : spec.stores.value_dim] if v_TKV is None else v_TKV
+        first = jnp.arange(self.offsets.shape[1]) - self.offsets + spec.reach.first(self.offsets)
+        return dense_attention(q_TNH, k_TKH, values, first, self.live, scale=scale, sinks_N=sinks_N)
+
+
+@dataclass
+class PagedPass(Pass):
+    """One engine step: ragged `[T]` tokens, whose keys and values go to pages. Replaces its `pools` in turn."""
+
+    positions: jax.Array
+    live: jax.Array
+    backend: Backend
+    batches: Sequence[Ragged]
+    """One for each group of layers that shares a page table."""
+    pools: list[Pages]
+    places: Sequence[tuple[int, int]] = ((0, 0),)
+    """The group and the pool of each layer."""
+
+    def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
+        group, pool = self.places[index]
+        x, self.pools[pool] = _run_layer(
+            layer, x, self.positions, self.live, self.backend, self.batches[group], self.pools[pool]
+        )
+        return x
+
+    def attend(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKV: jax.Array | None,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None = None,
+    ) -> jax.Array:
+        (batch,), (pages,) = self.batches, self.pools
+        result, self.pools[0] = self.backend.attend(
+            q_TNH, k_TKH, v_TKV, pages, batch, spec=spec, scale=scale, sinks_N=sinks_N
+        )
+        return result
+
+
+@partial(jax.jit, static_argnames="backend")
+def _run_layer(
+    layer: Layer,
+    x: jax.Array,
+    positions: jax.Array,
+    live: jax.Array,
+    backend: Backend,
+    batch: Ragged,
+    pages: Pages,
+) -> tuple[jax.Array, Pages]:
+    """Jitted so that layers of one kind are traced once. Padding stays zero, which kernels skip."""
+    pass_ = PagedPass(positions, live, backend, [batch], [pages])
+    return jnp.where(live[:, None], layer(x, pass_), 0), pass_.pools[0]

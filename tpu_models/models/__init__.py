@@ -1,0 +1,41 @@
+"""The zoo: one file per architecture."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tpu_models.models.architecture import Architecture
+from tpu_models.models.deepseek_v3 import DEEPSEEK_V3
+from tpu_models.models.gpt_oss import GPT_OSS
+from tpu_models.models.llama import LLAMA
+from tpu_models.models.llama4 import LLAMA4
+from tpu_models.models.qwen2 import QWEN2
+from tpu_models.models.qwen3 import QWEN3
+from tpu_models.models.qwen3_moe import QWEN3_MOE
+from weight_mapping.errors import ConfigError
+
+_KNOWN = [LLAMA, LLAMA4, QWEN2, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS]
+
+
+def register(architecture: Architecture) -> Architecture:
+    """Let `load` and `LLM` build this architecture. It wins over any earlier one of the same name."""
+    if not isinstance(architecture, Architecture) or isinstance(architecture.names, str):
+        raise ConfigError("`register` takes an `Architecture`, whose `names` is a tuple of strings.")
+    _KNOWN.insert(0, architecture)
+    return architecture
+
+
+def find(config: Mapping[str, Any]) -> Architecture:
+    """By the config's `architectures`, and then by its `model_type`."""
+    if "draft_vocab_size" in config:
+        raise ConfigError("This is an Eagle3 draft, which cannot run as a model of its own.")
+    declared = config.get("architectures") or []
+    names = [*(declared if isinstance(declared, list) else [declared]), config.get("model_type")]
+    for name in names:
+        for architecture in _KNOWN:
+            if name in architecture.names:
+                return architecture
+    raise ConfigError(
+        f"Unknown architecture: the config has `architectures` {declared!r} and `model_type` {names[-1]!r}. "
+        f"Supported: {', '.join(sorted({known.names[0] for known in _KNOWN}))}. "
+        "Add your own with `tpu_models.register`."
+    )
