@@ -1,0 +1,89 @@
+"""The native CPU backend."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quantization.tensor import Activations, Weight
+from tpu_models.cache import CacheSpec, Chunked, Full, Latent, Sliding
+from tpu_models.kernels.base import Backend, Packed, Ragged
+from tpu_models.kernels.cpu import library, packing
+from tpu_models.kernels.cpu.arena import Arena
+from weight_mapping.errors import ConfigError
+
+_UNIT = 16
+_PAGE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8": 1}
+_REACHES = (Full, Sliding, Chunked)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Pool:
+    data: jax.Array | jax.ShapeDtypeStruct
+    """Bytes `[pages, heads, units, bytes]`, as `Pool` in native/kernels.h describes."""
+    page_size: int = dataclasses.field(metadata={"static": True})
+    dtype: str = dataclasses.field(metadata={"static": True})
+
+
+class CpuBackend(Backend):
+    """C++ kernels for `isa`: by default `$TPU_MODELS_CPU_ISA`, or the fastest that this CPU has."""
+
+    name = "cpu"
+
+    def __init__(self, isa: str | None = None) -> None:
+        self.isa = library.choose(isa)
+        self._arena = Arena()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CpuBackend) and other.isa == self.isa
+
+    def __hash__(self) -> int:
+        return hash(self.isa)
+
+    def __repr__(self) -> str:
+        return f"CpuBackend({self.isa!r})"
+
+    def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
+        return packing.pack(weight, activations, self.isa, self._arena)
+
+    def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pool:
+        if dtype not in _PAGE_BYTES:
+            raise ConfigError(f"Pages cannot be {dtype!r}. Use one of {', '.join(_PAGE_BYTES)}.")
+        stores, width = spec.stores, _PAGE_BYTES[dtype]
+        numbers = stores.dim + (0 if isinstance(stores, Latent) else _round_up(stores.dim, _UNIT))
+        unit_bytes = _round_up(_UNIT * (numbers * width + (8 if width == 1 else 0)), 64)
+        shape = (count, stores.heads, _round_up(size, _UNIT) // _UNIT, unit_bytes)
+        return Pool(jax.ShapeDtypeStruct(shape, jnp.uint8), size, dtype)
+
+    def attend(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKH: jax.Array | None,
+        pages: Pool,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None,
+    ) -> tuple[jax.Array, Pool]:
+        latent = isinstance(spec.stores, Latent)
+        if latent != (v_TKH is None):
+            raise ConfigError("A latent cache takes no values, and every other cache needs them.")
+        reach = _REACHES.index(type(spec.reach)), getattr(spec.reach, "size", 1)
+        settings = (library.TYPES.index(pages.dtype), pages.page_size, latent, *reach)
+        results = (
+            jax.ShapeDtypeStruct((*q_TNH.shape[:2], spec.stores.value_dim), jnp.float32),
+            jax.ShapeDtypeStruct(pages.data.shape, jnp.uint8),
+        )
+        q, k, *rest = (x.astype(jnp.float32) for x in (q_TNH, k_TKH, v_TKH, sinks_N) if x is not None)
+        call = library.call("attend", self.isa, settings, results, input_output_aliases={0: 1})
+        out, data = call(pages.data, q, k, *batch, *rest, scale=np.float32(scale))
+        return out.astype(q_TNH.dtype), dataclasses.replace(pages, data=data)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return size + -size % unit

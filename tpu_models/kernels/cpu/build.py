@@ -1,0 +1,96 @@
+"""Compiles the kernels. `python -m tpu_models.kernels.cpu.build` rebuilds them in place.
+
+The package's build hook runs this file alone, so it imports nothing of the package.
+"""
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SOURCES = Path(__file__).with_name("native")
+LIBRARY = Path(__file__).with_name("libkernels.so")
+
+# Without contraction a sum rounds alike in every tile shape.
+_FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-DNDEBUG", "-w"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni", "bf16"))]
+_VECTOR_BYTES = {"portable": 16, "avx2": 32, "avx512": 64}
+
+
+class BuildError(Exception):
+    """There is no compiler, or it failed."""
+
+
+def build(
+    target: Path = LIBRARY, flags: Sequence[str] = (), levels: dict[str, list[str]] | None = None
+) -> None:
+    """Write the library with `$CXX`. `levels` gives the flags of each instruction set beyond the portable."""
+    command = [*_compiler(), *_FLAGS, *flags]
+    levels = {"portable": [], **(_levels(command) if levels is None else levels)}
+    shared = ["-isystem", str(_headers()), *(f"-DWITH_{name.upper()}" for name in levels)]
+    # The linker keeps the first copy of an inline function, so the lowest level must come first.
+    units = {name: [*shared, str(SOURCES / f"{name}.cc")] for name in ("handlers", "levels", "team")}
+    for name, extra in levels.items():
+        defines = [f"-DLEVEL={name}", f"-DVECTOR_BYTES={_VECTOR_BYTES[name]}"]
+        units[name] = [*extra, *defines, str(SOURCES / "level.cc")]
+
+    with tempfile.TemporaryDirectory(prefix=".build-", dir=target.parent) as folder:
+        objects = {name: str(Path(folder, f"{name}.o")) for name in units}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(
+                pool.map(
+                    lambda name: _run([*command, "-c", *units[name], "-o", objects[name]]), reversed(units)
+                )
+            )
+        linked = Path(folder, target.name)
+        _run([*command, "-shared", "-pthread", *objects.values(), "-o", str(linked)])
+        linked.replace(target)  # A process that has the old library open keeps it.
+
+
+def _compiler() -> list[str]:
+    candidates = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+    for candidate in map(shlex.split, candidates):
+        if shutil.which(candidate[0]):
+            return candidate
+    raise BuildError(f"No C++ compiler was found (tried {', '.join(candidates)}).")
+
+
+def _levels(command: list[str]) -> dict[str, list[str]]:
+    """The x86 levels whose flags the compiler knows."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return {}
+    probe = [*command, "-x", "c++", "-E", os.devnull]
+    return {
+        name: flags
+        for name, flags in (("avx2", _AVX2), ("avx512", _AVX512))
+        if subprocess.run([*probe, *flags], capture_output=True).returncode == 0
+    }
+
+
+def _headers() -> Path:
+    jaxlib = importlib.util.find_spec("jaxlib")
+    if jaxlib is None or jaxlib.origin is None:
+        raise BuildError("The kernels need the headers of jaxlib, which is not installed.")
+    return Path(jaxlib.origin).with_name("include")
+
+
+def _run(command: list[str]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise BuildError(f"{shlex.join(command)} failed:\n{result.stderr[:4000]}")
+
+
+if __name__ == "__main__":
+    try:
+        build()
+    except (BuildError, OSError) as error:
+        sys.exit(str(error))
+    print(f"Built {LIBRARY}")

@@ -1,0 +1,269 @@
+// The library's entry points. Handlers check every size and index before a kernel relies on it.
+#include <stdexcept>
+
+#include "levels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace kernels {
+namespace {
+
+namespace ffi = xla::ffi;
+using Bytes = ffi::Buffer<ffi::U8>;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+using Settings = ffi::Span<const int64_t>;
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+template <class Buffer>
+bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  const auto actual = buffer.dimensions();
+  return std::equal(actual.begin(), actual.end(), shape.begin(), shape.end());
+}
+
+template <class Buffer>
+int64_t size(const Buffer& buffer, size_t axis) {
+  require(axis < buffer.dimensions().size(), "An array has too few axes.");
+  return buffer.dimensions()[axis];
+}
+
+template <class T>
+T value(ffi::ErrorOr<T> result) {
+  require(result.has_value(), "An array is missing or has the wrong dtype.");
+  return result.value();
+}
+
+Type type(int64_t code, std::initializer_list<Type> allowed) {
+  const auto matches = [=](Type type) { return static_cast<int64_t>(type) == code; };
+  require(std::any_of(allowed.begin(), allowed.end(), matches), "A number type is not supported.");
+  return static_cast<Type>(code);
+}
+
+// The first setting of every call picks the instruction set.
+template <class Body>
+ffi::Error guarded(ffi::ThreadPool pool, Settings settings, const Body& body) {
+  try {
+    const Level* level = settings.size() ? find_level(settings[0]) : nullptr;
+    require(level, "This CPU lacks the instruction set that the call was compiled for.");
+    const auto start = [&pool](Team::Task task) { pool.Schedule([task] { task(); }); };
+    body(*level, Team(std::max<int64_t>(1, pool.num_threads()), start));
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(error.what());
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "Out of memory in a CPU kernel.");
+  }
+}
+
+Layout parse_layout(Settings s) {
+  using T = Type;
+  require(s.size() == 9, "A layout has nine settings.");
+  const Layout layout = {type(s[1], {T::kF32, T::kBF16, T::kF16, T::kFP8, T::kInt8, T::kInt4, T::kFP4}),
+                         type(s[2], {T::kF32, T::kBF16, T::kF16, T::kExponent, T::kNone}),
+                         s[3] != 0,
+                         s[4],
+                         s[5],
+                         s[6],
+                         type(s[7], {T::kInt8, T::kFP8, T::kNone}),
+                         s[8]};
+  require(layout.inputs > 0 && layout.block > 0 && layout.block <= kChunk && layout.group_chunks > 0 &&
+              (bits(layout.codes) > 8) == (layout.scales == T::kNone),
+          "The layout is inconsistent.");
+  const int64_t group = layout.rounding_group;
+  require(group == layout.inputs || (group > 0 && layout.inputs % group == 0 && group % layout.block == 0),
+          "The activations' groups do not fit the layout.");
+  return layout;
+}
+
+// The weights of a call: codes[matrices][panels][bytes], each followed by its scales if it has any.
+class Weights {
+ public:
+  Weights(const Level& level, const Layout& layout, ffi::RemainingArgs arrays)
+      : panel_(level.panel),
+        layout_(layout),
+        arrays_(arrays),
+        stride_(layout.scales == Type::kNone ? 1 : 2) {}
+
+  Matrix get(size_t weight, int64_t outputs, int64_t index = 0, int64_t matrices = 1) const {
+    const int64_t panels = ceil_div(outputs, panel_);
+    const auto part = [&](size_t array, int64_t bytes) {
+      const Bytes buffer = value(arrays_.get<Bytes>(weight * stride_ + array));
+      require(has_shape(buffer, {matrices, panels, bytes}), "A packed weight does not fit its layout.");
+      return buffer.typed_data() + index * panels * bytes;
+    };
+    return {part(0, layout_.code_bytes(panel_)),
+            stride_ == 2 ? part(1, layout_.scale_bytes(panel_)) : nullptr, outputs};
+  }
+
+ private:
+  int panel_;
+  const Layout& layout_;
+  ffi::RemainingArgs arrays_;
+  size_t stride_;
+};
+
+Product product(const Layout& layout, const Floats& x, const Floats& y) {
+  require(has_shape(x, {size(y, 0), layout.inputs}) && y.dimensions().size() == 2,
+          "The input does not fit the weight.");
+  return {{nullptr, nullptr, size(y, 1)}, 0, size(y, 0), y.typed_data()};
+}
+
+ffi::Error matmuls(ffi::ThreadPool pool, Settings settings, Floats x, ffi::RemainingArgs arrays,
+                   ffi::RemainingRets results) {
+  return guarded(pool, settings, [&](const Level& level, const Team& team) {
+    const Layout layout = parse_layout(settings);
+    std::vector<Product> products(results.size());
+    for (size_t i = 0; i < products.size(); ++i) {
+      products[i] = product(layout, x, *value(results.get<Floats>(i)));
+      products[i].matrix = Weights(level, layout, arrays).get(i, products[i].matrix.outputs);
+    }
+    level.matmul(team, layout, x.typed_data(), products);
+  });
+}
+
+ffi::Error grouped_matmul(ffi::ThreadPool pool, Settings settings, Floats x, Ints sizes,
+                          ffi::RemainingArgs arrays, ffi::Result<Floats> y) {
+  return guarded(pool, settings, [&](const Level& level, const Team& team) {
+    const Layout layout = parse_layout(settings);
+    const Weights weights(level, layout, arrays);
+    const Product all = product(layout, x, *y);
+    const int64_t groups = sizes.element_count(), outputs = all.matrix.outputs;
+    std::vector<Product> products;
+    int64_t first = 0;
+    for (int64_t g = 0; g < groups; ++g) {
+      const int64_t rows = sizes.typed_data()[g];
+      require(rows >= 0 && first + rows <= all.rows, "The group sizes are negative or exceed the rows.");
+      if (rows) products.push_back({weights.get(0, outputs, g, groups), first, rows, all.y});
+      first += rows;
+    }
+    std::fill(all.y + first * outputs, all.y + all.rows * outputs, 0.0f);
+    level.matmul(team, layout, x.typed_data(), products);
+  });
+}
+
+ffi::Error rows(ffi::ThreadPool pool, Settings settings, int64_t outputs, Ints ids, ffi::RemainingArgs arrays,
+                ffi::Result<Floats> y) {
+  return guarded(pool, settings, [&](const Level& level, const Team& team) {
+    const Layout layout = parse_layout(settings);
+    const Matrix matrix = Weights(level, layout, arrays).get(0, outputs);
+    const int64_t count = ids.element_count();
+    const int32_t* id = ids.typed_data();
+    require(has_shape(*y, {count, layout.inputs}), "The result does not fit the weight.");
+    require(std::all_of(id, id + count, [=](int32_t i) { return i >= 0 && i < outputs; }),
+            "A token id is outside the embedding.");
+    team.for_each(count,
+                  [&](int64_t i) { level.row(layout, matrix, id[i], y->typed_data() + i * layout.inputs); });
+  });
+}
+
+std::vector<Sequence> parse_sequences(const Attention& step, int64_t tokens, const Ints& starts,
+                                      const Ints& lengths, const Ints& table) {
+  const int64_t count = size(table, 0), width = size(table, 1), page_size = step.pool.page_size;
+  require(has_shape(starts, {count + 1}) && has_shape(lengths, {count}) && has_shape(table, {count, width}),
+          "The starts, lengths and page table disagree on the number of sequences.");
+  const int32_t* start = starts.typed_data();
+  require(start[0] == 0 && std::is_sorted(start, start + count + 1) && start[count] <= tokens,
+          "The starts must rise from 0 and stay within the step's rows.");
+  std::vector<Sequence> sequences;
+  for (int64_t s = 0; s < count; ++s) {
+    const Sequence one = {start[s], start[s + 1] - start[s], lengths.typed_data()[s],
+                          table.typed_data() + s * width};
+    if (one.tokens == 0) continue;
+    require(one.length >= one.tokens && one.length <= width * page_size,
+            "A sequence is shorter than its rows or longer than its page table.");
+    require(std::all_of(one.table + step.reach.first(one.length - one.tokens) / page_size,
+                        one.table + ceil_div(one.length, page_size),
+                        [&](int32_t page) { return page >= 0 && page < step.pool.pages; }),
+            "A page id is outside the pool.");
+    sequences.push_back(one);
+  }
+  return sequences;
+}
+
+// The remaining arrays are the values, unless the cache is latent, and then the sinks if there are any.
+ffi::Error attend(ffi::ThreadPool threads, Settings s, float scale, Bytes pages, Floats q, Floats k,
+                  Ints starts, Ints lengths, Ints table, ffi::RemainingArgs rest, ffi::Result<Floats> out,
+                  ffi::Result<Bytes> updated) {
+  return guarded(threads, s, [&](const Level& level, const Team& team) {
+    using T = Type;
+    require(s.size() == 6 && s[2] > 0 && s[4] >= Reach::kFull && s[4] <= Reach::kChunked && s[5] > 0,
+            "The attention settings are invalid.");
+    const int64_t tokens = size(q, 0), heads = size(q, 1);
+    const Pool pool = {type(s[1], {T::kF32, T::kBF16, T::kF16, T::kFP8, T::kInt8}),
+                       size(pages, 0),
+                       s[2],
+                       size(k, 1),
+                       size(k, 2),
+                       size(*out, 2),
+                       s[3] != 0,
+                       updated->typed_data()};
+    require(pages.typed_data() == pool.data, "The pool must be updated in place.");
+    require(has_shape(pages, {pool.pages, pool.heads, pool.page_units(), pool.unit_bytes()}),
+            "The pool does not fit the keys.");
+    require(has_shape(q, {tokens, heads, pool.dim}) && has_shape(k, {tokens, pool.heads, pool.dim}) &&
+                has_shape(*out, {tokens, heads, pool.value_dim}) && pool.heads > 0 &&
+                heads % pool.heads == 0 &&
+                (pool.latent ? pool.value_dim <= pool.dim : pool.value_dim == pool.dim),
+            "The queries do not fit the keys.");
+
+    Attention step = {q.typed_data(),
+                      k.typed_data(),
+                      nullptr,
+                      nullptr,
+                      out->typed_data(),
+                      heads,
+                      scale,
+                      {static_cast<Reach::Kind>(s[4]), s[5]},
+                      pool,
+                      {}};
+    size_t next = 0;
+    if (!pool.latent) {
+      const Floats v = value(rest.get<Floats>(next++));
+      require(has_shape(v, {tokens, pool.heads, pool.dim}), "The values do not fit the keys.");
+      step.v = v.typed_data();
+    }
+    if (next < rest.size()) {
+      const Floats sinks = value(rest.get<Floats>(next));
+      require(has_shape(sinks, {heads}), "There must be one sink for each query head.");
+      step.sinks = sinks.typed_data();
+    }
+    step.sequences = parse_sequences(step, tokens, starts, lengths, table);
+    const int64_t used = starts.typed_data()[size(table, 0)];
+    std::fill(step.out + used * heads * pool.value_dim, step.out + out->element_count(), 0.0f);
+    level.attend(team, step);
+  });
+}
+
+auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Settings>("settings"); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+// The columns in a panel at this level, or 0 if it cannot run here.
+extern "C" int tpu_models_panel(int level) { return find_level(level) ? find_level(level)->panel : 0; }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_matmuls, matmuls,
+                              bind().Arg<Floats>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_grouped_matmul, grouped_matmul,
+                              bind().Arg<Floats>().Arg<Ints>().RemainingArgs().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_rows, rows,
+                              bind().Attr<int64_t>("outputs").Arg<Ints>().RemainingArgs().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_attend, attend,
+                              bind()
+                                  .Attr<float>("scale")
+                                  .Arg<Bytes>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .RemainingArgs()
+                                  .Ret<Floats>()
+                                  .Ret<Bytes>());
+
+#pragma GCC visibility pop
+
+}  // namespace kernels

@@ -1,0 +1,64 @@
+// Turns rows of float32 activations into what a dot consumes.
+#pragma once
+
+#include "dots.h"
+
+namespace kernels::LEVEL {
+
+// One row's inputs for one chunk.
+template <class Dot, bool = Dot::kInteger>
+struct Inputs {
+  uint32_t words[Dot::kSteps];
+};
+
+template <class Dot>
+struct Inputs<Dot, true> {
+  uint32_t words[Dot::kSteps];
+  float scale;
+  float sum;     // Of the codes, for zero points.
+  int32_t bias;  // Cancels the offset that makes the weights unsigned.
+};
+
+// Writes a row's chunks `stride` records apart. Where integer weights meet activations that are not int8,
+// each chunk becomes 16-bit fixed point, which errs by at most 2^-16 of its largest magnitude.
+template <class Dot>
+void prepare_row(const Layout& layout, int offset, float gain, const float* row, Inputs<Dot>* to,
+                 int stride) {
+  const Type rounding = layout.rounding;
+  float scale = 1;
+  for (int64_t at = 0, group_end = 0; at < layout.inputs; at += layout.block, to += stride) {
+    const int64_t count = std::min(layout.block, layout.inputs - at);
+    Floats x[kChunkVectors];
+  UNROLL for (int v = 0; v < kChunkVectors; ++v) x[v] = load_some(row + at + v * kLanes, count - v * kLanes);
+
+    if (rounding != Type::kNone && at == group_end) {
+      scale = symmetric_scale(row + at, layout.rounding_group, rounding == Type::kInt8 ? 127 : 448);
+      group_end += layout.rounding_group;
+    }
+    if (rounding == Type::kFP8) {
+      for (Floats& v : x) v = from_fp8(convert<uint16_t>(to_fp8(v / scale))) * kFp8Gain * scale;
+    }
+
+    if constexpr (Dot::kInteger) {
+      const float step =
+          rounding == Type::kInt8 ? scale : symmetric_scale(reinterpret_cast<float*>(x), kChunk, 32767);
+      Words sums = {};
+      UNROLL for (int v = 0; v < kChunkVectors; ++v) {
+        const Ints codes = to_integer(x[v] / step);
+        Dot::put(to->words, v, codes);
+        sums += as<Words>(codes);
+      }
+      const uint32_t sum = sum_lanes<uint32_t>(sums);
+      to->scale = step * gain;
+      to->sum = static_cast<int32_t>(sum) / gain;
+      to->bias = -offset * sum;
+    } else {
+      UNROLL for (int v = 0; v < kChunkVectors; ++v) {
+        if (rounding == Type::kInt8) x[v] = convert<float>(to_integer(x[v] / scale)) * scale;
+        Dot::put(to->words, v, x[v] * gain);
+      }
+    }
+  }
+}
+
+}  // namespace kernels::LEVEL
