@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from quantization import recipes
+from weight_mapping.files import readable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,4 @@ def summarize(paths: Iterable[str]) -> str:
 
 
 def _change(before: int, after: int) -> str:
-    power = min(4, max(0, (before.bit_length() - 1) // 10))
-    unit = ("B", "KiB", "MiB", "GiB", "TiB")[power]
-    return f"{before / 1024**power:.4g} {unit} -> {after / 1024**power:.4g} {unit}"
+    return f"{readable(before)} -> {readable(after)}"

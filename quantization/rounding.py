@@ -69,6 +69,7 @@ def _quantize(rows: jax.Array, scheme: Scheme) -> tuple[jax.Array, jax.Array, ja
     rows = rows.astype(jnp.float32)
     scale, zero_point = find_scale(rows, scheme)
     codes = to_bits(rows / scale + zero_point, scheme)
+    scale = jnp.where(jnp.isfinite(rows).all(1, keepdims=True), scale, jnp.nan)  # XLA's max skips NaNs.
     return codes, scale.astype(scheme.scale), to_bits(zero_point, scheme)
 
 
@@ -113,10 +114,15 @@ def _search(rows: jax.Array, importance: jax.Array | None) -> jax.Array:
     return best * -peak
 
 
+def clip(values: jax.Array, scheme: Scheme) -> jax.Array:
+    """Symmetric int8 leaves out -128, which integer kernels cannot negate."""
+    low, high = RANGES[scheme.codes]
+    return jnp.clip(values, -128 if scheme.codes == INT8 and scheme.zero_point else low, high)
+
+
 def to_bits(values: jax.Array, scheme: Scheme) -> jax.Array:
     """The nearest codes, as the bytes in which NumPy holds them."""
-    low, high = RANGES[scheme.codes]
-    values = jnp.clip(values, -128 if scheme.codes == INT8 and scheme.zero_point else low, high)
+    values = clip(values, scheme)
     if scheme.codes == FP8:
         return values.astype(FP8).view(jnp.uint8)
     if scheme.codes == FP4:

@@ -173,7 +173,8 @@ def _method(method: Any, qtype: str | None) -> str:
             symmetric = low == -high
         case _:
             raise ConfigError(
-                f"weight_calibration_method {brief(method)} is not absmax[,k], minmax[,k], rms,k or fixed,min,max"
+                f"weight_calibration_method {brief(method)} is none of "
+                "absmax[,k], minmax[,k], rms,k and fixed,min,max"
             )
     if not symmetric and qtype not in ("int4", "int8", None):
         raise ConfigError(f"weight_calibration_method {method} needs zero points, which {qtype} lacks")

@@ -88,7 +88,8 @@ def apply(model: nnx.Module, weights: Weights, recipe: recipes.Source) -> dict[s
     """Quantize by a recipe, lazily, and leave a report in `model.quantization`."""
     recipe = recipes.resolve(recipe)
     layers, result = matrices(model), dict(weights)
-    matches, regrouped = [], {}  # type: ignore[var-annotated]
+    matches = []
+    regrouped: dict[tuple[int, int, int], list[str]] = {}
     for rule, paths in zip(recipe.rules, _assign(model, recipe), strict=True):
         for path in paths if rule.weight_qtype else ():
             layer, name = layers[path], f"{path}.weight"
@@ -196,7 +197,9 @@ def _why(rule: Rule, ops: Mapping[str, tuple[str, ...]], others: list[str]) -> s
         return f"routers and norms always stay float ({summarize(others)})"
     if rule.op_names and set(rule.op_names) <= set(GROUPED_OPS) and GROUPED_OPS not in ops.values():
         return "it is for routed experts, and this model has none"
-    return f"module_path must match the whole path of a layer that runs its op_names. The layers are {summarize(ops)}"
+    return (
+        f"module_path must match a layer's whole path, and op_names its op. The layers are {summarize(ops)}"
+    )
 
 
 def _conforms(weight: QuantizedTensor, axis: int, scheme: Scheme) -> bool:
