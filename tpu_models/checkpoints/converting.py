@@ -26,7 +26,7 @@ def convert(
     max_memory: int = 2 << 30,
     overwrite: bool = False,
 ) -> int:
-    """Returns the bytes written. With `dtype="auto"` each tensor keeps its own. An interrupted call resumes."""
+    """Returns the bytes written. With `dtype="auto"` each tensor keeps its own. A second try resumes."""
     writing.check_format(format)
     dtype = check_dtype(dtype)
     if max_memory < writing.MIN_MEMORY:

@@ -20,7 +20,8 @@ class Destination:
     """Files appear whole or not at all in a subfolder, and move up at the end, with config.json last."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self.stage = path, path / folder.UNFINISHED
+        self.path = Path(os.path.realpath(path)) if is_local(path) else path
+        self.stage = self.path / folder.UNFINISHED
         self.overwrite = overwrite
 
     def check(self, source: Path) -> None:
@@ -33,7 +34,8 @@ class Destination:
             if not self.path.is_dir():
                 raise CheckpointError(f"{self.path} is a file. Give a folder to write the checkpoint to.")
             taken = any(entry.name not in (folder.UNFINISHED, "lost+found") for entry in self.path.iterdir())
-            if taken and not self.overwrite and not (self.stage / _MOVING).exists():
+            half_moved = (self.stage / _MOVING).exists() and not (self.path / folder.CONFIG).exists()
+            if taken and not (self.overwrite or half_moved):
                 raise CheckpointError(
                     f"{self.path} exists and is not empty. Choose another folder, or replace the checkpoint "
                     "in it with --overwrite (overwrite=True)."
@@ -50,12 +52,12 @@ class Destination:
     def writing(self, job: dict[str, Any] | None) -> Iterator[None]:
         """Hold the folder. Unfinished files stay if they belong to the same job; None is like no other."""
         with self._explained(), ExitStack() as held:
-            self.stage.mkdir(parents=True, exist_ok=True)
-            if is_local(self.path):
+            if is_local(self.path):  # A bucket has neither folders nor locks.
+                self.stage.mkdir(parents=True, exist_ok=True)
                 self._lock(held)
             if job is None or self.earlier_job() != job:
                 (self.stage / _JOB).unlink(missing_ok=True)
-                for entry in list(self.stage.iterdir()):
+                for entry in list(self.stage.iterdir()) if self.stage.exists() else ():
                     if entry.name != _MOVING:
                         _remove(entry)
                 self.write(self.stage / _JOB, [json_bytes(job or {})])
@@ -77,6 +79,7 @@ class Destination:
                 for data in contents:
                     stream.write(bytes(data))
             return
+        file.parent.mkdir(exist_ok=True)
         temporary = file.with_name(file.name + _TEMPORARY)
         try:
             with temporary.open("wb") as stream:

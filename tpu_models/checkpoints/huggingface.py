@@ -4,7 +4,10 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from quantization import formats
+from quantization.lazy import decoded
 from quantization.tensor import QuantizedTensor, Stored, Weight
 from tpu_models import models
 from tpu_models.checkpoints import quantize
@@ -74,7 +77,12 @@ def export(opened: Opened) -> tuple[Config, dict[str, Tensor]]:
         tensors[head] = tensors.pop(embedding) if dialect.head_only else tensors[embedding]
     if keeps_format:
         return config, (form.encode(tensors) if form else tensors) | opened.ignored | opened.extras
-    return unquantized(config), tensors | opened.ignored
+    modules = {name.rpartition(".")[0] for name in opened.ignored}
+    extras = {name: each for name, each in opened.extras.items() if name.rpartition(".")[0] in modules}
+    ignored = form.decode(opened.ignored | extras)[0] if form else opened.ignored
+    return unquantized(config), tensors | {
+        name: decoded(each, jnp.dtype(opened.dtype)) for name, each in ignored.items()
+    }
 
 
 def plan_of(opened: Opened) -> Plan:

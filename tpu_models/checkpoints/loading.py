@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from quantization import formats
-from quantization.tensor import QuantizedTensor
+from quantization.tensor import QuantizedTensor, Stored
 from tpu_models import models, sharding
 from tpu_models.checkpoints import huggingface, orbax, quantize, synthetic
 from tpu_models.checkpoints.opened import Opened, Origin, check_dtype
@@ -75,6 +75,7 @@ def open_model(
     path = hub.locate(source, revision, weights=weights == "checkpoint")
     opened = open_folder(path, dtype, weights)
     model, form = opened.model, formats.find(opened.config)
+    stored = opened.weights
     opened.weights = quantize.adopt(model, opened.weights, form, opened.record, exact=dtype == "float32")
     if calibration is not None:
         from tpu_models.checkpoints import calibrate
@@ -84,6 +85,10 @@ def open_model(
         opened.weights = quantize.apply(model, opened.weights, quantization)
     if cast:
         _cast(opened)
+    else:  # A model decodes a quantized router, and a copy of the checkpoint must not.
+        for name, weight in stored.items():
+            if isinstance(weight, Stored) and not isinstance(opened.weights[name], QuantizedTensor):
+                opened.weights[name] = weight if weight.order is None else opened.weights[name]
     model.origin = Origin(path, opened.config, weights, opened.dtype if dtype == "auto" else dtype)
     return opened
 

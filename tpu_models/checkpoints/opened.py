@@ -111,8 +111,8 @@ def unquantized(config: Config) -> Config:
 
 def with_values(config: Config, **values: Any) -> Config:
     """A copy of a config with these values, in the nested text config too."""
-    nested = {"text_config": section | values for section in _sections(config)[1:]}
-    return config | values | nested
+    nested = config.get("text_config")
+    return config | values | ({"text_config": nested | values} if isinstance(nested, dict) else {})
 
 
 def _sections(config: Config) -> list[Config]:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import json
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ import numpy as np
 
 from quantization.tensor import QuantizedTensor, Stored, Weight, part_index
 from tpu_models.checkpoints import quantize
-from tpu_models.checkpoints.opened import DTYPES, Config, Dialect, Opened, create
+from tpu_models.checkpoints.opened import Config, Dialect, Opened, create
 from tpu_models.checkpoints.placing import group_shape
 from tpu_models.checkpoints.variables import shapes
 from weight_mapping import arrays, parallel, zarr
@@ -51,14 +53,8 @@ def owns(entry: Path) -> bool:
 
 def read(path: Path, config: Config, dtype: str) -> Opened:
     manifest = _read_manifest(path)
-    try:
-        stored, record, dialect = manifest["dtype"], manifest["quantization"], Dialect(**manifest["dialect"])
-        listed = [(section, *item) for section in _SECTIONS for item in manifest[section].items()]
-        valid = stored in DTYPES and all(tuple(parts) in ((), _PARTS[:2], _PARTS) for *_, parts in listed)
-    except (LookupError, TypeError, AttributeError):
-        valid = False
-    if not valid:
-        raise zarr.damaged(path / MANIFEST, "has been changed")
+    stored, record, dialect = manifest["dtype"], manifest["quantization"], Dialect(**manifest["dialect"])
+    listed = [(section, *item) for section in _SECTIONS for item in manifest[section].items()]
     model = create(config, dtype, stored)
 
     def weight(entry: tuple[str, str, list[str]]) -> Any:
@@ -91,6 +87,7 @@ def layout(opened: Opened, stage: Path, piece_bytes: int) -> tuple[dict[str, byt
             files |= {f"{array.path.name}/{zarr.METADATA}": json_bytes(array.metadata()) for array in made}
             tree |= {str(key): _leaf(key) for key in keys}
             jobs += work
+    manifest["checksum"] = _checksum(manifest)
     now = time.time_ns()
     step = {"item_handlers": _HANDLER, "init_timestamp_nsecs": now, "commit_timestamp_nsecs": now}
     options = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
@@ -113,10 +110,16 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, which is newer than the {VERSION} that this release "
             "reads. Upgrade tpu-models."
         )
+    if manifest.pop("checksum", None) != _checksum(manifest):
+        raise zarr.damaged(path / MANIFEST, "has been changed")
     if not (path / _TREE).exists():
         raise zarr.damaged(path / _TREE, "is missing")
     read_json(path / _TREE)
     return manifest
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
 def _parts(weight: Weight) -> dict[str, Any]:

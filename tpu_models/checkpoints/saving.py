@@ -105,8 +105,8 @@ def _require_canonical(model: Any, origin: Origin) -> None:
     found = {path: shape for path, shape in shapes(model).items() if not path.endswith(".input_order")}
     if changed := sorted({fold(path) for path, _ in expected.items() ^ found.items()}):
         raise ConfigError(
-            f"The model no longer has the parameters that its config describes ({', '.join(changed[:4])}), so "
-            "it could not be loaded again. Merge adapters into the weights, or save them by themselves."
+            f"The model no longer has the parameters that its config describes ({', '.join(changed[:4])}), "
+            "so it could not be loaded again. Merge adapters into the weights, or save them by themselves."
         )
 
 

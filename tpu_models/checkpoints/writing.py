@@ -76,8 +76,6 @@ def write(
         if needed < total:
             _log.warning(f"Resuming: {readable(total - needed)} of {readable(total)} are already written.")
         target.require_room(needed + sum(map(len, small.values())))
-        for name in {name.rpartition("/")[0] for name in small}:
-            (target.stage / name).mkdir(exist_ok=True)
         with progress.bar("Writing", total, total - needed) as advance:
             # One file of safetensors keeps every thread busy by itself.
             list(parallel.ahead(run, left, budget.threads) if format == "orbax" else map(run, left))
