@@ -1,0 +1,57 @@
+"""Transformer models in JAX: one model object that is exact, differentiable and fast.
+
+The public interface is the names in `__all__`, and those that `tpu_models.layers` and `weight_mapping` export
+for writing an architecture. Everything else is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpu_models.checkpoints.loading import load
+    from tpu_models.checkpoints.saving import save
+    from tpu_models.checkpoints.variables import count_parameters
+    from tpu_models.engine.llm import LLM
+    from tpu_models.engine.params import SamplingParams
+    from tpu_models.models import register
+    from tpu_models.models.architecture import Architecture
+    from weight_mapping.errors import Error
+
+__all__ = ["LLM", "Architecture", "Error", "SamplingParams", "count_parameters", "load", "register", "save"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that `tpu-models --help` does not wait for JAX.
+_HOMES = {
+    "LLM": "tpu_models.engine.llm",
+    "Architecture": "tpu_models.models.architecture",
+    "Error": "weight_mapping.errors",
+    "SamplingParams": "tpu_models.engine.params",
+    "count_parameters": "tpu_models.checkpoints.variables",
+    "load": "tpu_models.checkpoints.loading",
+    "register": "tpu_models.models",
+    "save": "tpu_models.checkpoints.saving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tpu_models' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def _refuse_shadows() -> None:
+    """Our other two packages have names that a user's own script may have too."""
+    from importlib.util import find_spec
+    from pathlib import Path
+
+    for name in ("quantization", "weight_mapping"):
+        spec = find_spec(name)
+        if spec and spec.origin and not Path(spec.origin).with_name("tensor.py").is_file():
+            raise ImportError(f"{spec.origin} hides the `{name}` package that tpu_models needs. Rename it.")
+
+
+_refuse_shadows()

@@ -42,3 +42,8 @@ def named(mesh: Mesh | None, axes: Sequence[str | None], shape: Sequence[int]) -
         return name if name in mesh.shape and size % mesh.shape[name] == 0 else None
 
     return NamedSharding(mesh, PartitionSpec(*map(over, axes, shape)))
+
+
+def attention_ranks(mesh: Mesh | None) -> int:
+    """Into how many parts the engine splits a step's sequences, each with pages of its own."""
+    return 1

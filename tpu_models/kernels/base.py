@@ -49,6 +49,7 @@ class Backend(ABC):
 
     name: str
     """`cpu` for the native kernels, whose activations are always float32."""
+    platform: str = "cpu"
 
     @abstractmethod
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:

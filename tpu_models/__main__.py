@@ -1,0 +1,3 @@
+from tpu_models.cli import main
+
+main()

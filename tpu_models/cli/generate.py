@@ -1,0 +1,78 @@
+"""`tpu-models generate`."""
+
+import json
+import sys
+from contextlib import closing
+from typing import Annotated, Any
+
+import typer
+
+from tpu_models.cli.options import DEFAULT_MODEL, EngineFlags, Model, SamplingFlags
+from weight_mapping.errors import InputError
+
+
+def generate(
+    engine: EngineFlags,
+    sampling: SamplingFlags,
+    prompt: Annotated[str | None, typer.Argument(help="The prompt, or - to read it from stdin.")] = None,
+    model: Model = DEFAULT_MODEL,
+    prompts: Annotated[
+        str | None, typer.Option(help="A file of prompts: one a line, or JSON Lines. Writes JSON Lines.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+) -> None:
+    """Stream the answer to a prompt, or answer a file of prompts in one batch."""
+    from tpu_models.cli.prompt_files import read_prompts, read_stdin
+
+    if (prompt is None) == (prompts is None):
+        raise InputError("Give either a prompt or --prompts FILE.")
+    if raw and system:
+        raise InputError("--system needs the chat template, which --raw skips.")
+    given = read_prompts(prompts) if prompts is not None else [read_stdin() if prompt == "-" else prompt]
+    if given == [""]:
+        raise InputError("The prompt is empty.")
+    sampling.params()
+    llm = engine.open(model)
+    if (
+        not raw
+        and any(isinstance(each, str) for each in given)
+        and not llm.get_tokenizer().chat_template
+        and not system
+    ):
+        print("This model has no chat template, so it continues the prompt as it is.", file=sys.stderr)
+        raw = True
+
+    def prepared(each: Any) -> Any:
+        if isinstance(each, str) and not raw:
+            each = [*opening(system), {"role": "user", "content": each}]
+        return llm._render(each, add_generation_prompt=True) if isinstance(each, list) else each
+
+    if prompts is None:
+        show(llm.stream(prepared(given[0]), sampling.params(llm)))
+        return
+    results = llm.generate([prepared(each) for each in given], sampling.params(llm), use_tqdm=True)
+    for each, result in zip(given, results, strict=True):
+        (output,) = result.outputs
+        record = each if isinstance(each, dict) else {"prompt" if isinstance(each, str) else "messages": each}
+        record |= {"text": output.text, "token_ids": output.token_ids, "finish_reason": output.finish_reason}
+        print(json.dumps(record, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
+
+
+def opening(system: str | None) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def show(deltas: Any) -> str:
+    """Print a stream as it comes, and return its text."""
+    text = ""
+    try:
+        with closing(deltas):
+            for delta in deltas:
+                print(delta.text, end="", flush=True)
+                text += delta.text
+    finally:
+        print()
+    if delta.finish_reason == "length":
+        print("(Cut short by --max-tokens or the end of the context.)", file=sys.stderr)
+    return text

@@ -1,0 +1,268 @@
+"""`LLM`, the engine as users see it."""
+
+import os
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from tpu_models.checkpoints.loading import open_model
+from tpu_models.engine import weights as serving
+from tpu_models.engine.backends import choose_backend, keep_compilations
+from tpu_models.engine.core import Engine
+from tpu_models.engine.defaults import Defaults
+from tpu_models.engine.detokenizer import Detokenizer
+from tpu_models.engine.outputs import CompletionOutput, RequestOutput
+from tpu_models.engine.params import SamplingParams, check_number
+from tpu_models.engine.prompts import (
+    Conversation,
+    Prompt,
+    as_prompts,
+    checked_conversation,
+    checked_tokens,
+    is_conversation,
+    split_prompt,
+)
+from tpu_models.engine.requests import Request
+from tpu_models.engine.runner import Runner
+from tpu_models.engine.settings import Settings
+from tpu_models.engine.tokenizer import Tokenizer
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.sharding import make_mesh
+from weight_mapping import hub
+from weight_mapping.errors import ConfigError, InputError
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Generates text with continuous batching over a paged cache. Threads may share one.
+
+    Args:
+        model: A hub id or a folder, whose weights are packed as they load. Or a live model, of which the
+            engine takes a snapshot.
+        dtype, quantization, mesh, weights, revision, calibration: As for `load`.
+        tokenizer: A hub id or a folder to take the tokenizer from, if not the model's own.
+        tensor_parallel_size: Short for `mesh={"model": size}`.
+        max_model_len: The longest sequence. By default the model's context, or what the cache holds.
+        max_num_seqs: The most sequences in a step.
+        max_num_batched_tokens: The most tokens in a step. Longer prompts go in chunks.
+        block_size: Tokens per page.
+        num_blocks: Pages for each layer. By default from free memory.
+        kv_cache_dtype: `auto` for the model's dtype, `int8` or `fp8`.
+        enable_prefix_caching: Whether prompts reuse the pages of earlier ones that begin alike.
+        backend: `cpu` for the native kernels, `xla` for plain XLA, or `auto`.
+        seed: Makes the requests that have no seed of their own repeatable.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | CausalLM,
+        *,
+        dtype: Any = "auto",
+        quantization: Any = None,
+        mesh: Any = None,
+        weights: str = "checkpoint",
+        revision: str | None = None,
+        calibration: str | os.PathLike[str] | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        tensor_parallel_size: int | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        block_size: int | None = None,
+        num_blocks: int | None = None,
+        kv_cache_dtype: str = "auto",
+        enable_prefix_caching: bool = True,
+        speculative_config: Mapping[str, Any] | None = None,
+        backend: str = "auto",
+        seed: int | None = None,
+    ) -> None:
+        settings = Settings.of(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            block_size=block_size,
+            num_blocks=num_blocks,
+            kv_cache_dtype=kv_cache_dtype,
+            enable_prefix_caching=enable_prefix_caching,
+        )
+        if speculative_config is not None:
+            raise ConfigError("Speculative decoding is not supported.")
+        if tensor_parallel_size is not None:
+            check_number("tensor_parallel_size", tensor_parallel_size, Integral, 1)
+            if mesh is not None:
+                raise ConfigError("Give `mesh` or `tensor_parallel_size`, not both.")
+            mesh = {"model": tensor_parallel_size}
+        keep_compilations()
+        loading = {"dtype": dtype, "quantization": quantization, "weights": weights}
+        loading |= {"revision": revision, "calibration": calibration}
+        mesh, opened = make_mesh(mesh), None
+        if not isinstance(model, CausalLM):
+            opened = open_model(model, **loading)
+            live: CausalLM = opened.model
+        elif given := [name for name, value in loading.items() if value not in (None, "auto", "checkpoint")]:
+            raise ConfigError(
+                f"`{given[0]}` applies while loading: give it to `load`, or give `LLM` the source."
+            )
+        else:
+            live, mesh = model, mesh or serving.mesh_of(model)
+        kernels = choose_backend(backend, mesh)
+        settings = settings.for_model(live.config, live.embed_tokens.dtype.name, kernels.platform)
+        folder = live.origin.folder if live.origin else None
+        self._defaults = Defaults.read(folder, live.origin.config if live.origin else {})
+        self._tokenizer = Tokenizer(
+            folder if tokenizer is None else hub.locate(tokenizer, None, weights=False)
+        )
+        live = (
+            serving.snapshot(live, kernels, mesh)
+            if opened is None
+            else serving.load_for_serving(opened, kernels, mesh)
+        )
+        self._engine = Engine(Runner(live, kernels, mesh, settings, self._tokenizer.spell))
+        self._seeds = random.Random(seed)
+
+    @property
+    def max_model_len(self) -> int:
+        return self._engine.runner.settings.max_model_len
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        """Complete each prompt: a string or `{"prompt_token_ids": [...]}`. A bad one fails the call at once.
+
+        `use_tqdm` shows a progress bar on a terminal.
+        """
+        prompts = as_prompts(prompts)
+        params = (
+            sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
+        )
+        if len(params) != len(prompts):
+            raise InputError(f"There are {len(prompts)} prompts and {len(params)} sampling parameters.")
+        families = []
+        for number, (prompt, each) in enumerate(zip(prompts, params, strict=True), 1):
+            try:
+                families.append(self._requests(prompt, each))
+            except InputError as error:
+                raise InputError(
+                    f"Prompt {number} of {len(prompts)}: {error}" if prompts[1:] else error
+                ) from None
+        requests = [request for family in families for request in family]
+        console = Console(stderr=True)
+        with Progress(
+            console=console, transient=True, disable=not (use_tqdm and console.is_terminal)
+        ) as progress:
+            try:
+                self._engine.add(requests)
+                for request in progress.track(requests, description="Generating"):
+                    while request.finish_reason is None:
+                        self._engine.step()
+                    request.check()
+            finally:
+                self._engine.drop(requests)
+        return [_result(prompt, family) for prompt, family in zip(prompts, families, strict=True)]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        tools: Sequence[Any] | None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        use_tqdm: bool = False,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them, through the model's chat template."""
+        options = {
+            "tools": tools,
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+        }
+        several = isinstance(messages, list | tuple) and messages and not is_conversation(messages)
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = [self._render(each, **options | dict(chat_template_kwargs or {})) for each in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+    ) -> Iterator[CompletionOutput]:
+        """Yield what each step adds to the completion of a prompt, or to the answer to a conversation.
+
+        No delta splits a character or shows part of a stop string. Closing the iterator frees its pages.
+        """
+        prompt = self._render(prompt, add_generation_prompt=True) if is_conversation(prompt) else prompt
+        return self._stream(self._requests(prompt, sampling_params))
+
+    def warmup(self) -> None:
+        """Compile every bucket now, so that no request waits for the compiler."""
+        self._engine.warmup()
+
+    def stats(self) -> dict[str, Any]:
+        """Counts since the start, the pages in use, and the backend's name."""
+        return {**self._engine.stats(), "backend": self._engine.runner.backend.name}
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer of transformers."""
+        return self._tokenizer.loaded
+
+    def _stream(self, requests: list[Request]) -> Iterator[CompletionOutput]:
+        try:
+            self._engine.add(requests)
+            unfinished = True
+            while unfinished:
+                self._engine.step()
+                with self._engine.exclusive():
+                    deltas = [request.take_output() for request in requests]
+                    unfinished = any(request.finish_reason is None for request in requests)
+                for request in requests:
+                    request.check()
+                yield from filter(None, deltas)
+        finally:
+            self._engine.drop(requests)
+
+    def _render(self, conversation: Any, **options: Any) -> dict[str, Any]:
+        text = self._tokenizer.render(checked_conversation(conversation), **options)
+        return {
+            "prompt": text,
+            "prompt_token_ids": self._tokenizer.encode(text, self.max_model_len, special=False),
+        }
+
+    def _requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
+        """One for each of the prompt's `n` completions."""
+        if not isinstance(params, SamplingParams | None):
+            raise ConfigError(f"Sampling parameters are a `SamplingParams`, not {params!r:.80}.")
+        tokenizer, vocab_size = self._tokenizer, self._engine.runner.vocab_size
+        params = (params or SamplingParams())._resolved(self._defaults.sampling, vocab_size)
+        text, tokens = split_prompt(prompt)
+        if text is not None and tokens is None:
+            tokens = tokenizer.encode(text, self.max_model_len)
+        tokens = checked_tokens(tokens, vocab_size, self.max_model_len - 1)
+        ends = self._defaults.end_tokens
+        if not ends and tokenizer.exists and tokenizer.loaded.eos_token_id is not None:
+            ends = (tokenizer.loaded.eos_token_id,)
+        decode = tokenizer.decoder(params.skip_special_tokens) if tokenizer.exists or params.stop else None
+        return [
+            Request(
+                tokens,
+                params,
+                max_length=self.max_model_len,
+                end_tokens=ends,
+                seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + index,
+                index=index,
+                detokenizer=decode
+                and Detokenizer(decode, tokens, params.stop or (), params.include_stop_str_in_output),
+            )
+            for index in range(params.n)
+        ]
+
+
+def _result(prompt: Any, requests: Sequence[Request]) -> RequestOutput:
+    first, outputs = requests[0], [output for request in requests if (output := request.take_output())]
+    tokens = first.tokens[: first.prompt_length]
+    return RequestOutput(split_prompt(prompt)[0], tokens, first.prompt_logprobs, first.cached or 0, outputs)

@@ -1,0 +1,41 @@
+"""How much memory is free, and arrays that take none of it until they are written."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jax.experimental.buffer_callback import buffer_callback
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def cache_budget(device: Any) -> int:
+    """The bytes of one device that pages may take. A host keeps half of what is free for other programs."""
+    if device.platform != "cpu":
+        stats = device.memory_stats()
+        return int(0.8 * (stats["bytes_limit"] - stats["bytes_in_use"]))
+    free = psutil.virtual_memory().available
+    for path in map(Path, _CGROUP_LIMITS):
+        if path.is_file() and (limit := path.read_text().strip()).isdigit():
+            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free // 2
+
+
+def allocate(like: jax.ShapeDtypeStruct) -> jax.Array:
+    """An array of arbitrary bytes."""
+    return _allocator(like)()
+
+
+@functools.lru_cache(maxsize=16)
+def _allocator(like: jax.ShapeDtypeStruct) -> Callable[[], jax.Array]:
+    devices = like.sharding.device_set
+    if len(devices) == 1 and next(iter(devices)).platform == "cpu":
+        # Zeros would make the whole array resident; the result of a call that writes nothing is not.
+        make = buffer_callback(lambda context, out: None, jax.ShapeDtypeStruct(like.shape, like.dtype))
+    else:
+        make = functools.partial(jnp.zeros, like.shape, like.dtype)
+    return jax.jit(make, out_shardings=like.sharding)

@@ -1,0 +1,45 @@
+"""What the engine returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None = None
+
+
+Logprobs = dict[int, Logprob]
+
+
+@dataclass
+class CompletionOutput:
+    """One of a prompt's `n` completions or, in a stream, what it has gained since the last delta."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    """The end token is here, but not in the text."""
+    finish_reason: str | None
+    """`stop` or `length`; None while a stream goes on."""
+    stop_reason: int | str | None
+    """The stop string or id from `SamplingParams` that ended it."""
+    logprobs: list[Logprobs] | None
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        return sum(found[token].logprob for token, found in zip(self.token_ids, self.logprobs, strict=True))
+
+
+@dataclass
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None
+    """None for the first token, which nothing predicts."""
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]

@@ -1,0 +1,123 @@
+"""How to sample, and when to stop."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from weight_mapping.errors import ConfigError
+
+MAX_N = 4096
+MAX_STOPS = 256
+
+
+# A default that equals its number and can still be told from the same number given by a user.
+class _UnsetFloat(float):
+    pass
+
+
+class _UnsetInt(int):
+    pass
+
+
+_ONE, _ZERO, _OFF, _SIXTEEN = _UnsetFloat(1), _UnsetFloat(0), _UnsetInt(0), _UnsetInt(16)
+
+# field: (kind, least, most)
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (Integral, 1, MAX_N),
+    "temperature": (Real, 0, math.inf),
+    "top_p": (Real, math.ulp(0), 1),
+    "top_k": (Integral, -1, math.inf),
+    "min_p": (Real, 0, 1),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+    "max_tokens": (Integral, 1, math.inf),
+    "min_tokens": (Integral, 0, math.inf),
+    "logprobs": (Integral, -1, math.inf),
+    "prompt_logprobs": (Integral, -1, math.inf),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "repetition_penalty": (Real, math.ulp(0), math.inf),
+}
+_OPTIONAL = {"seed", "max_tokens", "logprobs", "prompt_logprobs"}
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """vLLM's fields. Those that generation_config.json also has take its values unless given here."""
+
+    n: int = 1
+    temperature: float = _ONE
+    """0 is greedy."""
+    top_p: float = _ONE
+    top_k: int = _OFF
+    """0 or -1 keeps every token."""
+    min_p: float = _ZERO
+    seed: int | None = None
+    max_tokens: int | None = _SIXTEEN
+    """None goes on to the end of the context."""
+    min_tokens: int = _OFF
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside the chosen one, before any penalty or temperature."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt. In both, -1 reports the whole vocabulary."""
+    logit_bias: Mapping[int, float] | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = _ONE
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if getattr(self, field.name) is None and field.name not in _OPTIONAL:
+                setattr(self, field.name, field.default)
+            if field.name in _RANGES and (value := getattr(self, field.name)) is not None:
+                check_number(field.name, value, *_RANGES[field.name])
+        if not isinstance(self.max_tokens, _UnsetInt | None) and self.min_tokens > self.max_tokens:
+            raise ConfigError(f"`min_tokens` ({self.min_tokens}) exceeds `max_tokens` ({self.max_tokens}).")
+        try:
+            self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+            self.stop_token_ids = [] if self.stop_token_ids is None else list(self.stop_token_ids)
+            self.logit_bias = {int(token): float(bias) for token, bias in dict(self.logit_bias or {}).items()}
+        except (TypeError, ValueError):
+            raise ConfigError(
+                "`stop` takes strings, `stop_token_ids` a list of ids, and `logit_bias` a dict from id to number."
+            ) from None
+        if len(self.stop) > MAX_STOPS or not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise ConfigError(f"`stop` takes at most {MAX_STOPS} strings, none of them empty.")
+        if not all(bias < math.inf for bias in self.logit_bias.values()):
+            raise ConfigError("`logit_bias` must not be NaN or +infinity.")
+
+    def _resolved(self, defaults: Mapping[str, Any], vocab_size: int) -> "SamplingParams":
+        """A checked copy, with a model's defaults where the user gave nothing."""
+        taken = {
+            name: value
+            for name, value in defaults.items()
+            if isinstance(getattr(self, name), _UnsetFloat | _UnsetInt)
+        }
+        if isinstance(self.max_tokens, _UnsetInt):
+            least = taken.get("min_tokens", self.min_tokens)
+            taken["max_tokens"] = max(taken.get("max_tokens", self.max_tokens), least)
+        elif "min_tokens" in taken and self.max_tokens is not None:
+            taken["min_tokens"] = min(taken["min_tokens"], self.max_tokens)
+        params = replace(self, **taken)
+        for name in ("stop_token_ids", "logit_bias"):
+            for token in getattr(params, name):
+                check_number(name, token, Integral, 0, vocab_size - 1)
+        return params
+
+
+def check_number(name: str, value: Any, kind: type, least: float, most: float = math.inf) -> None:
+    if isinstance(value, kind) and not isinstance(value, bool):
+        number: Any = value
+        if least <= number <= most and number != math.inf:
+            return
+    low = "above 0" if least == math.ulp(0) else f"at least {least}"
+    wanted = f"{'a whole' if kind is Integral else 'a'} number, {low}" + f" and at most {most}" * (
+        most < math.inf
+    )
+    raise ConfigError(f"`{name}` must be {wanted}, not {value!r:.80}.")

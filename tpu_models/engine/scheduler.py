@@ -1,0 +1,147 @@
+"""Continuous batching: which tokens of which requests go into the next step."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tpu_models.engine.outputs import Logprobs
+from tpu_models.engine.pages import PageTables
+from tpu_models.engine.requests import Request
+from weight_mapping.errors import Error
+
+NO_TOKEN = -1
+"""Sampled from logits that are not finite."""
+
+
+class Work(NamedTuple):
+    """The positions from `start` to `end` of one request."""
+
+    request: Request
+    start: int
+    end: int
+
+    @property
+    def samples(self) -> bool:
+        return self.end >= len(self.request.tokens)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    work: Sequence[Work]
+    tables: np.ndarray
+    """`[groups, slots + 1, pages]`. It is the scheduler's own, and valid until the plan is committed."""
+
+
+@dataclass
+class StepResult:
+    tokens: dict[Request, int] = field(default_factory=dict)
+    logprobs: dict[Request, Logprobs] = field(default_factory=dict)
+    prompt_logprobs: dict[Request, list[Logprobs]] = field(default_factory=dict)
+
+
+class Scheduler:
+    """First come, first served. When pages run out the newest request gives way, and later computes again."""
+
+    def __init__(self, pages: PageTables, max_sequences: int, max_tokens: int) -> None:
+        self.pages, self.max_tokens = pages, max_tokens
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}
+        self.counts = Counter[str]()
+        self._slots = list(range(max_sequences))[::-1]
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def remove(self, request: Request) -> None:
+        self.waiting.pop(request, None)
+        if request in self.running:
+            del self.running[request]
+            self._vacate(request)
+
+    def schedule(self) -> StepPlan:
+        work, budget, preemptions = [], self.max_tokens, self.counts["preemptions"]
+        for request in list(self.running):
+            end = min(len(request.tokens), request.computed + budget)
+            while request in self.running and not self.pages.grow(request, end):
+                self._preempt(next(reversed(self.running)))
+            if request in self.running and end > request.computed:
+                work.append(Work(request, request.computed, end))
+                budget -= end - request.computed
+        while self.waiting and self._slots and budget and preemptions == self.counts["preemptions"]:
+            request = next(iter(self.waiting))
+            if not self._admit(request, budget, work):
+                break
+            end = min(len(request.tokens), request.computed + budget)
+            work.append(Work(request, request.computed, end))
+            budget -= end - request.computed
+        return StepPlan(work, self.pages.tables)
+
+    def commit(self, plan: StepPlan, result: StepResult) -> None:
+        self.counts["steps"] += 1
+        for request, _, end in plan.work:
+            request.computed = end
+            if request.prompt_logprobs is not None:
+                request.prompt_logprobs += result.prompt_logprobs.get(request, ())
+            token = result.tokens.get(request)
+            if token == NO_TOKEN:
+                request.fail(Error(_NO_TOKEN_MESSAGE))
+            elif token is not None:
+                request.append(token, result.logprobs.get(request))
+                self.counts["generated_tokens"] += 1
+            self.pages.advance(request)
+            if request.finish_reason is not None:
+                self.remove(request)
+
+    def _admit(self, request: Request, budget: int, work: Sequence[Work]) -> bool:
+        pages, length = self.pages, len(request.tokens)
+        # The last token is always computed, since its logits are needed.
+        limit = request.unscored.start if request.unscored else length - 1
+        cached = pages.cached_prefix(request, limit)
+        if self._is_coming(request, cached, limit, work):
+            return False
+        request.slot, request.computed = self._slots.pop(), cached
+        held = pages.open(request)
+        # Room for the whole prompt, or it would be preempted halfway.
+        fits = pages.layout.most_pages(length, pages.size, self.max_tokens) - held <= pages.pool.free
+        if not fits or not pages.grow(request, min(length, cached + budget)):
+            self._vacate(request)
+            return False
+        del self.waiting[request]
+        self.running[request] = None
+        if request.cached is None:
+            request.cached = cached
+            self.counts.update(prompt_tokens=length, cached_tokens=cached)
+        return True
+
+    def _is_coming(self, request: Request, cached: int, limit: int, work: Sequence[Work]) -> bool:
+        """Whether this step computes the next page of that prefix anyway, so that waiting a step saves it."""
+        page, end = cached // self.pages.size, cached + self.pages.size
+        return (
+            self.pages.caching
+            and end <= limit
+            and any(
+                other.start < end <= other.end
+                and self.pages.hashes(other.request, end)[page] == request.hashes[page]
+                for other in work
+            )
+        )
+
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self.counts["preemptions"] += 1
+
+    def _vacate(self, request: Request) -> None:
+        self.pages.close(request)
+        self._slots.append(request.slot)
+        request.slot, request.computed = -1, 0
+
+
+_NO_TOKEN_MESSAGE = (
+    "No token can be sampled, as the logits are not finite. The weights may be damaged or overflow in float16 "
+    "(try dtype='bfloat16'), or `logit_bias` and `min_tokens` rule out every token."
+)

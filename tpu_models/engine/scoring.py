@@ -1,0 +1,36 @@
+"""The engine's whole distribution at every position of a text, for measuring quality."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import log_softmax
+
+from tpu_models.engine.llm import LLM
+from tpu_models.engine.params import SamplingParams
+from tpu_models.engine.prompts import checked_tokens
+from tpu_models.engine.requests import Request
+from tpu_models.engine.scheduler import StepResult
+from weight_mapping.errors import Error
+
+
+def log_probs(llm: LLM, token_ids: Sequence[int]) -> np.ndarray:
+    """Float32 `[T, vocab]`: row t is the distribution of the token after `token_ids[t]`."""
+    engine, length = llm._engine, len(token_ids)
+    runner = engine.runner
+    tokens = checked_tokens(token_ids, runner.vocab_size, runner.settings.max_model_len)
+    # Asking for the prompt's log-probabilities keeps the prefix cache from skipping any position.
+    request = Request(tokens, SamplingParams(prompt_logprobs=0), max_length=length + 1)
+    result = np.empty((length, runner.vocab_size), np.float32)
+    if engine.scheduler.running or engine.scheduler.waiting:
+        raise Error("Scoring needs an idle engine: finish or close its streams first.")
+    with engine.exclusive():
+        scheduler = engine.scheduler
+        scheduler.add(request)
+        while request.computed < length:
+            plan = scheduler.schedule()
+            ((_, start, end),) = plan.work
+            for logits, positions in runner.logits(runner.forward(plan), list(enumerate(range(start, end)))):
+                result[positions] = log_softmax(np.asarray(logits)[: len(positions)], axis=-1)
+            scheduler.commit(plan, StepResult())
+        scheduler.remove(request)
+    return result

@@ -1,0 +1,109 @@
+"""The sizes of one engine: those a user gave, checked, and the rest worked out."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import jax
+
+from tpu_models.engine.pages import Layout
+from tpu_models.engine.params import check_number
+from tpu_models.layers.config import DecoderConfig
+from tpu_models.layers.rope import LinearRope, YarnRope
+from weight_mapping.errors import ConfigError
+
+_log = logging.getLogger("tpu_models")
+_KV_DTYPES = ("auto", "int8", "fp8", "bfloat16", "float16", "float32")
+_MOST = {
+    "max_model_len": 2**30,
+    "max_num_seqs": 2**14,
+    "max_num_batched_tokens": 2**20,
+    "block_size": 2**12,
+    "num_blocks": 2**26,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Zero stands for a size that `fitted` has yet to choose."""
+
+    max_model_len: int = 0
+    max_num_seqs: int = 0
+    max_num_batched_tokens: int = 0
+    block_size: int = 0
+    num_blocks: int = 0
+    """Pages for each layer. Layers that need fewer leave theirs to the others."""
+    kv_cache_dtype: str = "auto"
+    enable_prefix_caching: bool = True
+
+    @classmethod
+    def of(cls, **given: Any) -> "Settings":
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in _MOST.keys() & given.keys():
+            check_number(name, given[name], Integral, 1, _MOST[name])
+        if given.get("kv_cache_dtype", "auto") not in _KV_DTYPES:
+            raise ConfigError(
+                f"`kv_cache_dtype` must be one of {', '.join(_KV_DTYPES)}, not {given['kv_cache_dtype']!r}."
+            )
+        return cls(**given)
+
+    def for_model(self, config: DecoderConfig, dtype: str, platform: str) -> "Settings":
+        """With everything chosen that does not depend on free memory."""
+        if self.max_model_len > context_of(config):
+            raise ConfigError(
+                f"`max_model_len` is {self.max_model_len}, but the model's context is {context_of(config)}."
+            )
+        tokens = self.max_num_batched_tokens or max(512 if platform == "cpu" else 2048, self.max_num_seqs)
+        return replace(
+            self,
+            max_num_batched_tokens=tokens,
+            max_num_seqs=min(self.max_num_seqs or (64 if platform == "cpu" else 256), tokens),
+            block_size=self.block_size or 16,
+            kv_cache_dtype=dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype,
+        )
+
+    def fitted(self, config: DecoderConfig, layout: Layout, page: Any, budget: int) -> "Settings":
+        """With the pool sized. `page` is one page of every pool, abstract, and `budget` the bytes per device."""
+        length, groups = self.max_model_len or context_of(config), len(layout.groups)
+        page_bytes = groups * sum(
+            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(page)
+        )
+        if self.num_blocks * page_bytes > 2 * budget:
+            raise ConfigError(
+                f"`num_blocks` of {self.num_blocks} takes {self.num_blocks * page_bytes / 2**30:.1f} GiB, more than is "
+                f"free. Up to {budget // page_bytes} fit well."
+            )
+        blocks = self.num_blocks or min(
+            budget // page_bytes, self.max_num_seqs * -(-length // self.block_size)
+        )
+        longest = layout.longest(blocks * groups, self.block_size, self.max_num_batched_tokens, length)
+        if longest < max(self.max_model_len, 2):
+            raise ConfigError(
+                f"The cache's {blocks} pages hold a sequence of {longest} tokens, not of {length}. Lower `max_model_len`, "
+                + (
+                    "or raise `num_blocks`."
+                    if self.num_blocks
+                    else "free some memory, or set kv_cache_dtype='int8'."
+                )
+            )
+        if longest < length:
+            _log.warning("The cache limits a sequence to %d tokens, of the model's %d.", longest, length)
+        return replace(self, max_model_len=longest, num_blocks=blocks)
+
+
+def context_of(config: DecoderConfig) -> int:
+    """The longest sequence that a model is made for. Some configs leave their RoPE factor out of it."""
+    length, rope = config.max_position_embeddings, config.rope
+    if isinstance(rope, YarnRope):
+        return max(length, int(rope.original_max_position_embeddings * rope.factor))
+    return max(length, int(length * rope.factor)) if isinstance(rope, LinearRope) else length
+
+
+def buckets(least: int, most: int, *, powers_of_two_from: int = 2**31) -> tuple[int, ...]:
+    """Padded sizes. Each is a compilation, so they grow fourfold while padding is cheap."""
+    sizes = [least]
+    while sizes[-1] < most:
+        sizes.append(min(most, sizes[-1] * (4 if sizes[-1] < powers_of_two_from else 2)))
+    return tuple(sizes)

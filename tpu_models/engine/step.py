@@ -1,0 +1,87 @@
+"""The compiled programs of an engine step."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from tpu_models.engine.pages import Layout
+from tpu_models.engine.settings import Settings
+from tpu_models.kernels.base import Backend, Pages, Ragged
+from tpu_models.layers.passes import PagedPass
+from tpu_models.sharding import named
+
+
+class Batch(NamedTuple):
+    """A step's tokens, padded to a bucket. See `Ragged` for the rest; there is one table for each group.
+
+    With data-parallel attention each rank has a batch of its own, and every array joins them along axis 0.
+    """
+
+    tokens: Any
+    positions: Any
+    live: Any
+    """Which rows are not padding."""
+    starts: Any
+    lengths: Any
+    tables: Sequence[Any]
+    features: Any = None
+    """`[T, D]` from an encoder, for the rows whose token is -1."""
+
+
+class Programs(NamedTuple):
+    forward: Any
+    """(weights, pools, batch) -> (hidden states `[T, D]`, pools)"""
+    head: Callable[[Any, jax.Array], jax.Array]
+    """(weights, hidden states) -> logits"""
+
+
+@functools.lru_cache(maxsize=16)
+def programs(structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None) -> Programs:
+    """They take a model as the flat list of its arrays: a module costs ten times as much to pass."""
+
+    def everywhere(x: jax.Array) -> jax.Array:
+        return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, (), ()))
+
+    def forward(weights: list[Any], pools: list[Pages], batch: Batch) -> tuple[jax.Array, list[Pages]]:
+        model = jax.tree.unflatten(structure, weights)
+        ragged = [Ragged(batch.starts, batch.lengths, table) for table in batch.tables]
+        pass_ = PagedPass(batch.positions, batch.live, backend, ragged, list(pools), layout.places)
+        x = model.embed(jnp.maximum(batch.tokens, 0))
+        if batch.features is not None:
+            x = jnp.where(batch.tokens[:, None] < 0, batch.features.astype(x.dtype), x)
+        hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)
+        if mesh is not None:
+            pass_.pools = jax.tree.map(
+                lambda x: jax.lax.with_sharding_constraint(x, _pool_sharding(x, mesh)), pass_.pools
+            )
+        return everywhere(hidden), pass_.pools
+
+    def head(weights: list[Any], hidden: jax.Array) -> jax.Array:
+        return everywhere(jax.tree.unflatten(structure, weights).logits(hidden))
+
+    return Programs(jax.jit(forward, donate_argnums=1), jax.jit(head))
+
+
+@jax.jit
+def take_rows(hidden: jax.Array, rows: jax.Array) -> jax.Array:
+    """Zeros for a row past the end. Apart from `head`, so that this alone compiles for each pair of buckets."""
+    return hidden.at[rows].get(mode="fill", fill_value=0)
+
+
+def abstract_pools(
+    backend: Backend, layout: Layout, count: int, settings: Settings, mesh: Mesh | None
+) -> list[Pages]:
+    pools = [
+        backend.pages(spec, count, settings.block_size, settings.kv_cache_dtype) for spec in layout.pools
+    ]
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_pool_sharding(x, mesh)), pools
+    )
+
+
+def _pool_sharding(part: Any, mesh: Mesh | None) -> jax.sharding.Sharding:
+    return named(mesh, (None, None, "kv_heads"), part.shape)

@@ -1,0 +1,45 @@
+"""Speed as a user meets it: through `LLM.generate`, so that scheduling, sampling and decoding count."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from tpu_models.engine.llm import LLM
+from tpu_models.engine.params import SamplingParams
+from weight_mapping.errors import ConfigError
+
+_random = np.random.default_rng()
+
+
+def prefill_speed(llm: LLM, tokens: int) -> float:
+    """Prompt tokens a second, up to the first sampled token."""
+    return tokens / _seconds(llm, _prompts(llm, 1, tokens, 1), max_tokens=1)
+
+
+def decode_speed(llm: LLM, batch: int, steps: int, context: int = 0, **sampling: Any) -> float:
+    """New tokens a second, after `context` tokens that an untimed call has left in the prefix cache."""
+    settings = llm._engine.runner.settings
+    context -= context % settings.block_size
+    prompts = _prompts(llm, batch, context + 1, steps)
+    if context:
+        if not settings.enable_prefix_caching:
+            raise ConfigError("Timing decode after a context needs prefix caching.")
+        _seconds(llm, prompts, max_tokens=1)
+    return batch * steps / _seconds(llm, prompts, max_tokens=steps, **sampling)
+
+
+def _prompts(llm: LLM, batch: int, length: int, new_tokens: int) -> np.ndarray:
+    """Random, so that the prefix cache has not seen them."""
+    if length + new_tokens > llm.max_model_len:
+        raise ConfigError(
+            f"{length} + {new_tokens} tokens exceed `max_model_len`, which is {llm.max_model_len}."
+        )
+    return _random.integers(llm._engine.runner.vocab_size, size=(batch, length))
+
+
+def _seconds(llm: LLM, prompts: np.ndarray, temperature: float = 0, **sampling: Any) -> float:
+    params = SamplingParams(temperature=temperature, ignore_eos=True, **sampling)
+    start = time.perf_counter()
+    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+    return time.perf_counter() - start

@@ -1,0 +1,82 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from weight_mapping.errors import CheckpointError, InputError
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CHARACTERS_PER_TOKEN = 128
+"""A text with more than this for each token of the context is refused without being tokenized."""
+
+
+class Tokenizer:
+    """Loads on another thread, beside the weights: importing transformers takes a second or two."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.exists = folder is not None and any((folder / name).is_file() for name in _FILES)
+        self.spell = functools.cache(self._spell)
+        if self.exists:
+            pool = ThreadPoolExecutor(1)
+            self._loading = pool.submit(_load, folder)
+            pool.shutdown(wait=False)
+
+    @functools.cached_property
+    def loaded(self) -> Any:
+        """The tokenizer of transformers."""
+        if not self.exists:
+            raise InputError(
+                "This model has no tokenizer (tokenizer.json), so it cannot take or match text. "
+                "Give prompts as {'prompt_token_ids': [...]}, or pass `tokenizer=`."
+            )
+        return self._loading.result()
+
+    def encode(self, text: str, most: int, *, special: bool = True) -> list[int]:
+        if not text:
+            raise InputError("The prompt is empty.")
+        if len(text) > _CHARACTERS_PER_TOKEN * most:
+            raise InputError(
+                f"The prompt is too long: {len(text)} characters, where `max_model_len` allows {most} tokens."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"The prompt is not valid Unicode at character {error.start}.") from None
+        tokens = self.loaded.encode(text, add_special_tokens=special, verbose=False)
+        # Text that a template has written may begin with BOS already.
+        return tokens[1:] if special and tokens[:2] == [self.loaded.bos_token_id] * 2 else tokens
+
+    def decoder(self, skip_special_tokens: bool) -> Callable[[list[int]], str]:
+        fast = getattr(self.loaded, "backend_tokenizer", self.loaded)
+        return functools.partial(fast.decode, skip_special_tokens=skip_special_tokens)
+
+    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        import jinja2
+
+        if not (options.get("chat_template") or self.loaded.chat_template):
+            raise InputError(
+                "This model has no chat template. Use `generate` (--raw), or pass `chat_template=`."
+            )
+        try:
+            return self.loaded.apply_chat_template(messages, tokenize=False, **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"The chat template refused the conversation: {error}") from None
+
+    def _spell(self, token: int) -> str | None:
+        return self.decoder(False)([token]) if self.exists else None
+
+
+def _load(folder: Path) -> Any:
+    import logging
+
+    # Without torch, which we never need, the import announces that its own models are unavailable.
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        raise CheckpointError(f"The tokenizer in {folder} cannot be read: {error}") from error

@@ -1,0 +1,86 @@
+"""The engine's own copy of a model, with weights in the form that its backend runs fastest."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from quantization.tensor import Weight, as_weight
+from tpu_models.checkpoints.opened import Opened
+from tpu_models.checkpoints.placing import fill, to_device
+from tpu_models.engine.backends import notice
+from tpu_models.kernels.base import Backend, Packed
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.linear import Matrix
+from tpu_models.sharding import named
+from weight_mapping.errors import ConfigError
+
+
+def load_for_serving(opened: Opened, backend: Backend, mesh: Mesh | None) -> CausalLM:
+    """Packs each weight as it is read, so that it is held once."""
+
+    def place(owner: nnx.Module, variable: nnx.Variable, weight: Weight) -> Any:
+        packable = isinstance(owner, Matrix) and owner.packable and variable is owner.weight
+        packed = backend.pack(weight, owner.activations) if packable else None  # type: ignore[attr-defined]
+        return to_device(weight, variable.spec, mesh) if packed is None else packed
+
+    fill(opened, place)
+    return prepare(opened.model, backend, mesh)
+
+
+def snapshot(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
+    """Leaves `model` as it is, and shares the arrays that need no packing."""
+    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
+            raise ConfigError(
+                'An abstract model cannot generate. Load it with weights="checkpoint" or "random".'
+            )
+        model = jax.tree.map(jnp.asarray, model)
+    return prepare(jax.tree.map(lambda leaf: leaf, model), backend, mesh)
+
+
+def prepare(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
+    """Turn a model into its serving form, in place."""
+    for _, module in list(nnx.iter_modules(model)):
+        if hasattr(module, "prepare_for_serving"):
+            module.prepare_for_serving()
+    for _, module in nnx.iter_modules(model):
+        if backend.name == "cpu" and isinstance(module, Matrix):
+            _pack(module, backend)
+    for _, variable in nnx.iter_graph(model):
+        if isinstance(variable, nnx.Variable) and not isinstance(variable.get_value(), Packed):
+            variable.set_value(_placed(variable, mesh))
+    if backend.name == "cpu":
+        model.embed_tokens.dtype = jnp.dtype(jnp.float32)
+    model.origin = None  # Models of one shape then share their compiled programs.
+    return model
+
+
+def mesh_of(model: CausalLM) -> Mesh | None:
+    sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
+    return sharding.mesh if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh) else None
+
+
+def _pack(layer: Matrix, backend: Backend) -> None:
+    weight = layer.weight.get_value()
+    if isinstance(weight, Packed):
+        return
+    if (packed := backend.pack(as_weight(weight), layer.activations)) is not None:
+        layer.weight.set_value(packed)
+    else:
+        kind = jax.tree.leaves(weight)[0].dtype
+        notice(f"The native CPU kernels cannot run some {kind} weights, which take the much slower XLA path.")
+
+
+def _placed(variable: nnx.Variable, mesh: Mesh | None) -> Any:
+    axes = variable.spec.axes if hasattr(variable, "spec") else ()
+
+    def place(part: Any) -> Any:
+        sharding = named(mesh, axes, part.shape)
+        if isinstance(part, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=sharding)
+        return jax.device_put(part, sharding)
+
+    return jax.tree.map(place, variable.get_value())
