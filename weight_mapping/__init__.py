@@ -1,6 +1,8 @@
-"""Two-way rules between checkpoints and models, and lazy readers and writers of checkpoints."""
+"""Two-way rules between checkpoints and models, and lazy readers and writers of checkpoints.
 
-from weight_mapping.planning import Plan, plan, plan_export
+Importing the package itself loads no NumPy, which keeps `tpu-models --help` quick.
+"""
+
 from weight_mapping.rules import Ignore, Keep, Rule
 
-__all__ = ["Ignore", "Keep", "Plan", "Rule", "plan", "plan_export"]
+__all__ = ["Ignore", "Keep", "Rule"]

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from weight_mapping.errors import CheckpointError, ConfigError
-from weight_mapping.layout import Rearranged, Shape, Side, coarsen, names_of, shape_of, solve
+from weight_mapping.layout import Shape, Side, coarsen, names_of, shape_of, solve
+from weight_mapping.rearranged import Rearranged
 from weight_mapping.rules import AnyRule, Ignore, Keep, Relation, Rule
 from weight_mapping.template import Template
 from weight_mapping.tensor import Tensor

@@ -220,6 +220,13 @@ def test_a_random_model_is_saved(format, published, tmp_path):
     assert not differences(state_of(load(tmp_path / "saved")), state_of(model))
 
 
+def test_random_fp8_experts_are_stored_apart_as_llama_4_publishes_them(tmp_path):
+    source = variant("llama4", tmp_path / "source", quantization_config=FORMATS["compressed-fp8-channel"][0])
+    save(load(source, weights="random"), tmp_path / "saved", "safetensors")
+    scale = tensors_of(tmp_path / "saved")["model.layers.1.feed_forward.experts.3.up_proj.weight_scale"]
+    assert scale.shape == (96, 1)
+
+
 def test_a_model_outlives_its_source(tmp_path, caplog):
     model = load(variant("qwen2", tmp_path / "source"))
     shutil.rmtree(tmp_path / "source")

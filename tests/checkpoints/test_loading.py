@@ -23,6 +23,7 @@ from tests.checkpoints.folders import (
     tensors_of,
     variant,
 )
+from tests.weight_mapping.hub_mock import downloaded, serving
 from tpu_models.checkpoints import huggingface
 from tpu_models.checkpoints.loading import load, open_model
 from tpu_models.checkpoints.placing import fill
@@ -174,6 +175,19 @@ def test_fill_gives_each_weight_to_the_caller():
     assert (model.lm_head.weight[...], model.norm.weight[...]) == (21, 10)
 
 
+def test_a_hub_model_is_loaded_and_an_unknown_one_is_refused_before_its_download(tmp_path):
+    files = {file.name: file.read_bytes() for file in families.checkpoint("qwen2").iterdir()}
+    repos = {"org/known": files, "org/unknown": files | {"config.json": b'{"model_type": "mamba"}'}}
+    with serving(repos, tmp_path) as server:
+        with pytest.raises(ConfigError, match=r"Unknown architecture.*mamba.*Supported"):
+            load("org/unknown")
+        assert "model.safetensors" not in downloaded(server)
+        assert not differences(state_of(load("org/known")), state_of(load(families.checkpoint("qwen2"))))
+        server.requests.clear()
+        load("org/known")
+        assert not server.requests
+
+
 def test_two_loads_of_a_model_share_a_compilation():
     first, second = (load(families.checkpoint("llama")) for _ in range(2))
     assert first.origin.folder == families.checkpoint("llama")
@@ -204,7 +218,6 @@ def test_the_rules_give_exactly_the_published_names(published, name):
 ON_EIGHT_DEVICES = """
 import sys
 import jax
-import numpy as np
 from tests.checkpoints.folders import differences, state_of
 from tpu_models.checkpoints.loading import load
 from tpu_models.checkpoints.saving import save

@@ -6,9 +6,10 @@ import einops
 import numpy as np
 import pytest
 
-from weight_mapping import Ignore, Keep, Rule, plan, plan_export
+from weight_mapping import Ignore, Keep, Rule
 from weight_mapping.arrays import materialize
 from weight_mapping.errors import CheckpointError, ConfigError
+from weight_mapping.planning import plan, plan_export
 from weight_mapping.tensor import InMemory
 
 STACK = Rule("{L}.experts.{expert}.{p:up|down}", to="{L}.{p}", layout="out in -> expert in out")

@@ -21,10 +21,11 @@ from tpu_models.checkpoints.opened import (
     unquantized,
     with_values,
 )
-from tpu_models.checkpoints.variables import shapes
-from weight_mapping import Plan, arrays, plan, plan_export
+from tpu_models.checkpoints.variables import mapped_shapes
+from weight_mapping import Rule, arrays
 from weight_mapping.errors import CheckpointError
-from weight_mapping.planning import Prefixes, prefixed
+from weight_mapping.planning import Link, Plan, Prefixes, plan, plan_export, prefixed
+from weight_mapping.rules import Relation
 from weight_mapping.tensor import Tensor
 
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
@@ -54,7 +55,7 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
             model = create(config, dtype, stored_dtype)
 
     found = {name: tensor.shape for name, tensor in tensors.items()}
-    mapping = plan(architecture.rules_for(model.config), shapes(model), found, options)
+    mapping = plan(architecture.rules_for(model.config), mapped_shapes(model), found, options)
     weights: dict[str, Weight] = {}
     for link in mapping.links:
         weights.update(zip(link.targets, _through(link.load, link.sources, tensors), strict=True))
@@ -72,7 +73,7 @@ def export(opened: Opened) -> tuple[Config, dict[str, Tensor]]:
     weights, keeps_format = quantize.exportable(opened.model, opened.weights)
     tensors: dict[str, Any] = {}
     for link in plan_of(opened).links:
-        tensors.update(zip(link.sources, _through(link.export, link.targets, weights), strict=True))
+        tensors |= sources(link, weights)
     for head, embedding in dialect.tied.items():
         tensors[head] = tensors.pop(embedding) if dialect.head_only else tensors[embedding]
     if keeps_format:
@@ -88,10 +89,15 @@ def export(opened: Opened) -> tuple[Config, dict[str, Tensor]]:
 def plan_of(opened: Opened) -> Plan:
     """How the model's parameters relate to the tensors of its dialect."""
     config, model, dialect = opened.config, opened.model, opened.dialect
-    parameters = {path: shape for path, shape in shapes(model).items() if not path.endswith(".input_order")}
-    return plan_export(
-        models.find(config).rules_for(model.config), parameters, dialect.like, [dialect.prefixes]
-    )
+    rules = models.find(config).rules_for(model.config)
+    if formats.find(config):  # With no checkpoint to follow: quantized ones store each expert apart.
+        rules = sorted(rules, key=lambda rule: not (isinstance(rule, Rule) and Relation(rule).stacked))
+    return plan_export(rules, mapped_shapes(model), dialect.like, [dialect.prefixes])
+
+
+def sources(link: Link, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """What one use of a rule exports."""
+    return dict(zip(link.sources, _through(link.export, link.targets, weights), strict=True))
 
 
 def _prefix_options(config: Config) -> list[Prefixes]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from quantization import formats
+from quantization import formats, recipes
 from quantization.tensor import QuantizedTensor, Stored
 from tpu_models import models, sharding
 from tpu_models.checkpoints import huggingface, orbax, quantize, synthetic
@@ -72,17 +72,21 @@ def open_model(
         raise ConfigError(f"`weights` must be {', '.join(_WEIGHTS[:2])} or abstract, not {weights!r}.")
     if calibration is not None and (quantization is None or weights == "abstract"):
         raise ConfigError("Calibration tunes a recipe on real values: give a quantization, and weights.")
-    path = hub.locate(source, revision, weights=weights == "checkpoint")
+    recipe = None if quantization is None else recipes.resolve(quantization)
+    path = hub.locate(source, revision, weights=False)
+    if weights == "checkpoint" and hub.is_hub_id(source) and not hub.has_weights(path):
+        open_folder(path, dtype, "abstract")  # A config that cannot be used is refused before the download.
+        path = hub.locate(source, revision)
     opened = open_folder(path, dtype, weights)
     model, form = opened.model, formats.find(opened.config)
     stored = opened.weights
     opened.weights = quantize.adopt(model, opened.weights, form, opened.record, exact=dtype == "float32")
-    if calibration is not None:
+    if recipe is not None and calibration is not None:
         from tpu_models.checkpoints import calibrate
 
-        opened.weights = calibrate.apply(model, opened.weights, quantization, calibration, path)
-    elif quantization is not None:
-        opened.weights = quantize.apply(model, opened.weights, quantization)
+        opened.weights = calibrate.apply(model, opened.weights, recipe, calibration, path)
+    elif recipe is not None:
+        opened.weights = quantize.apply(model, opened.weights, recipe)
     if cast:
         _cast(opened)
     else:  # A model decodes a quantized router, and a copy of the checkpoint must not.

@@ -16,7 +16,7 @@ from quantization.tensor import QuantizedTensor, Stored, Weight, part_index
 from tpu_models.checkpoints import quantize
 from tpu_models.checkpoints.opened import Config, Dialect, Opened, create
 from tpu_models.checkpoints.placing import group_shape
-from tpu_models.checkpoints.variables import shapes
+from tpu_models.checkpoints.variables import INPUT_ORDER, mapped_shapes
 from weight_mapping import arrays, parallel, zarr
 from weight_mapping.errors import CheckpointError
 from weight_mapping.files import json_bytes, read_json
@@ -64,8 +64,8 @@ def read(path: Path, config: Config, dtype: str) -> Opened:
     sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
     for (section, name, _), value in zip(listed, parallel.ahead(weight, listed), strict=True):
         sections[section][name] = value
-    weights, expected = sections["params"], shapes(model)
-    found = {name: value.shape for name, value in weights.items() if not name.endswith(".input_order")}
+    weights, expected = sections["params"], mapped_shapes(model)
+    found = {name: value.shape for name, value in weights.items() if not name.endswith(INPUT_ORDER)}
     require_fit(expected, found)
     return Opened(config, model, weights, stored, dialect, sections["ignored"], sections["extras"], record)
 
@@ -93,6 +93,14 @@ def layout(opened: Opened, stage: Path, piece_bytes: int) -> tuple[dict[str, byt
     options = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
     small = {MANIFEST: manifest, _STEP: step, _TREE: {"tree_metadata": tree, **options}}
     return files | {name: json_bytes(value) for name, value in small.items()} | {_COMMITTED: b"done\n"}, jobs
+
+
+def leaves(opened: Opened) -> Iterator[tuple[str, str, Any]]:
+    """Each array of the parameters: its name in the tree, its weight's path, and its shape and dtype."""
+    for path, weight in opened.weights.items():
+        parts = _parts(weight)
+        for key, part in zip(_keys("params", path, list(parts)), parts.values() or [weight], strict=True):
+            yield ".".join(key), path, part
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

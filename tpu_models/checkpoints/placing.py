@@ -10,6 +10,7 @@ import qwix
 from flax import nnx
 from jax.sharding import Mesh
 
+from quantization.lazy import packed_bytes
 from quantization.tensor import QuantizedTensor, Stored, Weight, part_index
 from tpu_models import sharding
 from tpu_models.checkpoints import progress
@@ -24,15 +25,16 @@ Place = Callable[[nnx.Module, nnx.Variable, Weight], Any]
 
 def fill(opened: Opened, place: Place) -> Any:
     """Set each variable to `place(owner, variable, weight)`, called on several threads. Returns the model."""
-    owners = variables(opened.model)
+    owners, device = variables(opened.model), jax.config.jax_default_device
 
     def read(path: str) -> None:
         owner, variable = owners[path]
-        variable.set_value(jax.block_until_ready(place(owner, variable, opened.weights[path])))
-        advance(stored_bytes(opened.weights[path]))
+        with jax.default_device(device):  # Each thread has a setting of its own.
+            variable.set_value(jax.block_until_ready(place(owner, variable, opened.weights[path])))
+        advance(sizes[path])
 
     # The largest go first, while there is still room for what reading them takes.
-    sizes = {path: stored_bytes(opened.weights[path]) for path in owners}
+    sizes = {path: packed_bytes(opened.weights[path]) for path in owners}
     with progress.bar("Loading", sum(sizes.values())) as advance:
         for _ in parallel.ahead(read, sorted(owners, key=sizes.__getitem__, reverse=True)):
             pass
@@ -62,11 +64,6 @@ def abstract_on(value: Any, spec: Spec, mesh: Mesh | None) -> Any:
     if mesh is None:
         return value
     return jax.tree.map(lambda part: part.update(sharding=sharding.named(mesh, spec.axes, part.shape)), value)
-
-
-def stored_bytes(weight: Weight) -> int:
-    parts = jax.tree.leaves(weight.abstract) if isinstance(weight, QuantizedTensor) else [weight]
-    return sum(map(arrays.nbytes, parts))
 
 
 def group_shape(weight: QuantizedTensor) -> tuple[int, ...]:

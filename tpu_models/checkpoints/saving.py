@@ -13,7 +13,7 @@ from tpu_models.checkpoints import huggingface, writing
 from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.loading import open_folder
 from tpu_models.checkpoints.opened import Opened, Origin, create, declaring, main_dtype
-from tpu_models.checkpoints.variables import shapes, variables
+from tpu_models.checkpoints.variables import mapped_shapes, variables
 from weight_mapping import arrays, hub
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.files import as_path
@@ -101,8 +101,8 @@ def _live(path: str, value: Any) -> Any:
 
 
 def _require_canonical(model: Any, origin: Origin) -> None:
-    expected = shapes(create(origin.config, "auto", origin.dtype))
-    found = {path: shape for path, shape in shapes(model).items() if not path.endswith(".input_order")}
+    expected = mapped_shapes(create(origin.config, "auto", origin.dtype))
+    found = mapped_shapes(model)
     if changed := sorted({fold(path) for path, _ in expected.items() ^ found.items()}):
         raise ConfigError(
             f"The model no longer has the parameters that its config describes ({', '.join(changed[:4])}), "

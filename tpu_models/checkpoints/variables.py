@@ -7,14 +7,18 @@ from flax import nnx
 
 from tpu_models.layers.params import Frozen
 
+INPUT_ORDER = ".input_order"
+
 
 def variables(model: nnx.Module) -> dict[str, tuple[nnx.Module, nnx.Variable]]:
     """Each variable, and the module that owns it."""
     return {path: (owner, variable) for path, owner, variable in _walk(model)}
 
 
-def shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
-    return {path: tuple(variable.get_value().shape) for path, _, variable in _walk(model)}
+def mapped_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
+    """The shape of each variable that rules map. The order of a layer's inputs is part of its weight."""
+    found = {path: tuple(variable.get_value().shape) for path, _, variable in _walk(model)}
+    return {path: shape for path, shape in found.items() if not path.endswith(INPUT_ORDER)}
 
 
 def count_parameters(model: nnx.Module) -> int:

@@ -6,9 +6,12 @@ from typing import Annotated
 
 import typer
 
+from tpu_models.cli.options import Source
+from weight_mapping.errors import ConfigError
+
 
 def convert(
-    source: Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or an Orbax folder.")],
+    source: Source,
     destination: Annotated[str, typer.Argument(help="A folder, or the URL of one in a bucket.")],
     to: Annotated[str, typer.Option(help="orbax, or safetensors for transformers.")] = "orbax",
     quantization: Annotated[str | None, typer.Option(help="A recipe's name, or a recipe file.")] = None,
@@ -46,8 +49,6 @@ def convert(
 
 def parse_size(text: str) -> int:
     """Bytes. As in `dd`, MB is a million, and both M and MiB are 2**20."""
-    from weight_mapping.errors import ConfigError
-
     found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?\s*", text.lower())
     if not found:
         raise ConfigError(f"--max-memory takes a size such as 800MB or 2GiB, not {text!r}.")

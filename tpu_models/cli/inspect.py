@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
+from tpu_models.cli.options import Source
+
 
 def inspect(
-    source: Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or an Orbax folder.")],
+    source: Source,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
     every: Annotated[bool, typer.Option("--all", help="List every layer and expert by itself.")] = False,
 ) -> None:
