@@ -18,10 +18,10 @@ from pathlib import Path
 
 QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "dtype": "bfloat16"}
 SHAPES = {
-    # Qwen3-30B-A3B, whose experts are stacked and transposed on the way, and Qwen3-8B.
+    # The widths of Qwen3-30B-A3B, whose experts are stacked and transposed on the way, and of Qwen3-8B.
     "moe": QWEN3
     | {"model_type": "qwen3_moe", "num_hidden_layers": 8, "hidden_size": 2048, "intermediate_size": 6144}
-    | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    | {"num_key_value_heads": 4, "num_experts": 96, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "dense": QWEN3
     | {"model_type": "qwen3", "num_hidden_layers": 16, "hidden_size": 4096, "intermediate_size": 12288}
     | {"num_key_value_heads": 8},

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,12 @@ def overlap(first: Index, second: Index) -> Index:
     return tuple(
         slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
     )
+
+
+def view(array: np.ndarray, index: Sequence[slice | int]) -> np.ndarray:
+    """`array[index]`, which stays an array even when it has no axes."""
+    key: Any = (*index, ...)
+    return array[key]
 
 
 def piece_shape(
@@ -161,5 +168,5 @@ def _assemble(tensor: Tensor, index: Index, dtype: np.dtype) -> np.ndarray:
     index = bounded(index, tensor.shape)
     result = empty(extent(index), dtype)
     for piece in tiles(index, piece_shape(result.shape, PIECE_BYTES // tensor.dtype.itemsize)):
-        copy(result[(*relative(piece, index), ...)], np.asarray(tensor.read(piece)))
+        copy(view(result, relative(piece, index)), np.asarray(tensor.read(piece)))
     return result

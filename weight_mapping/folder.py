@@ -113,7 +113,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
             f"{folder} lacks {len(absent)} of the {len(shards)} shards that its index lists: "
             f"{', '.join(absent[:3])}{' ...' if absent[3:] else ''}. Finish the download."
         )
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     headers = parallel.ahead(safetensors.read_file, (folder / shard for shard in shards))
     for shard, found in zip(shards, headers, strict=True):
         tensors |= {name: tensor for name, tensor in found.items() if index.get(name, shard) == shard}

@@ -52,17 +52,17 @@ class Rearranged:
             for position in positions:
                 at = {name: i - box[name].start for name, i in zip(self.stacked, position, strict=True)}
                 arrays.copy(
-                    result[(*(at.get(n, slice(None)) for n in order), ...)], self._part(position, box)
+                    arrays.view(result, [at.get(n, slice(None)) for n in order]), self._part(position, box)
                 )
         covered = tuple(self._span(group, box) for group in self.target)
-        return result.reshape(arrays.extent(covered))[(*arrays.relative(index, covered), ...)]
+        return arrays.view(result.reshape(arrays.extent(covered)), arrays.relative(index, covered))
 
     def _part(self, position: tuple[int, ...], box: Mapping[str, slice]) -> np.ndarray:
         """The box's share of one part, with its named axes in the target's order."""
         number = 0
         for name, i in zip(self.stacked, position, strict=True):
             number = number * self.sizes[name] + i
-        spans, covered = [], {}
+        spans, covered = [], dict[str, slice]()
         for group in self.source:
             wider = self._widen(group, box)
             spans.append(self._span(group, wider))
@@ -70,9 +70,9 @@ class Rearranged:
         names = names_of(self.source)
         held = tuple(covered[name] for name in names)
         data = np.asarray(self.parts[number].read(tuple(spans))).reshape(arrays.extent(held))
-        data = data[(*arrays.relative(tuple(box[name] for name in names), held), ...)]
+        data = arrays.view(data, arrays.relative(tuple(box[name] for name in names), held))
         order = [names.index(name) for name in (*self.selected, *names_of(self.target)) if name in names]
-        return data.transpose(order)[(*(0,) * len(self.selected), ...)]
+        return arrays.view(data.transpose(order), (0,) * len(self.selected))
 
     def _box(self, group: tuple[str, ...], span: slice) -> dict[str, slice]:
         """The smallest consecutive box of named axes that holds a span of their product."""

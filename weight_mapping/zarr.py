@@ -88,7 +88,7 @@ class Array:
         for number, tile in enumerate(arrays.tiles(whole(data.shape), self.chunk)):
             if arrays.extent(tile) != self.chunk:
                 arrays.as_bytes(chunk).fill(0)
-            arrays.copy(chunk[(*whole(arrays.extent(tile)), ...)], data[(*tile, ...)])
+            arrays.copy(arrays.view(chunk, whole(arrays.extent(tile))), arrays.view(data, tile))
             table[_position(tile, self.chunk)] = number * self._chunk_bytes, self._chunk_bytes
             yield from _sealed(chunk)
         yield from _sealed(table)
@@ -109,8 +109,8 @@ class Array:
                         chunk = _verified(file, self._chunk_bytes, path).view(self.dtype).reshape(self.chunk)
                         part = arrays.overlap(tile, index)
                         arrays.copy(
-                            result[(*arrays.relative(part, index), ...)],
-                            chunk[(*arrays.relative(part, tile), ...)],
+                            arrays.view(result, arrays.relative(part, index)),
+                            arrays.view(chunk, arrays.relative(part, tile)),
                         )
             except OSError as error:
                 raise damaged(path, f"cannot be read ({error.strerror or error})") from None

@@ -33,6 +33,11 @@ from weight_mapping.errors import ConfigError
 
 FIXTURE = Path(__file__).parent / "fixture"
 MXFP4 = r".*experts\.(gate_up|down)_proj"
+QUICK = ("fp8-128x128", "awq", "gptq-4-act-order", "compressed-fp8-tensor")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +63,9 @@ def test_every_family_comes_back_bit_for_bit(family, tmp_path):
     assert_round_trip(variant(family, tmp_path / "source", in_dtype(torch.float16)), tmp_path)
 
 
-@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"mxfp4"}))
+@pytest.mark.parametrize(
+    "format", [name if name in QUICK else slow(name) for name in FORMATS if name != "mxfp4"]
+)
 def test_every_published_format_comes_back_bit_for_bit(format, tmp_path):
     dense = r".*layers\.0\.mlp\..*|.*layers\.1\.self_attn\.[qo]_proj\.weight"
     assert_round_trip(quantized("qwen3-moe", tmp_path / "source", format, dense + r"|.*experts.*"), tmp_path)
@@ -112,10 +119,10 @@ def test_a_dialect_comes_back_bit_for_bit(family, change, tmp_path):
     [
         ("llama", None, "int8-w8a8:g32"),
         ("qwen3-moe", None, "int4-w4a8:g16"),
-        ("llama4", None, "fp8-w8a8"),
-        ("gpt-oss", None, "mxfp4-moe"),
+        slow("llama4", None, "fp8-w8a8"),
+        slow("gpt-oss", None, "mxfp4-moe"),
         ("deepseek", "fp8-24x32-bf16", "fp4-moe-fp8-attention"),
-        ("qwen3", "gptq-4-act-order", "int8"),
+        slow("qwen3", "gptq-4-act-order", "int8"),
     ],
 )
 def test_quantizing_while_converting_equals_quantizing_while_loading(family, format, recipe, tmp_path):
@@ -131,6 +138,7 @@ def test_quantizing_while_converting_equals_quantizing_while_loading(family, for
     assert [x.dtype for x in jax.tree.leaves(abstract)] == [x.dtype for x in jax.tree.leaves(expected)]
 
 
+@pytest.mark.slow
 def test_a_recipe_reaches_transformers_as_the_values_it_stands_for(tmp_path, caplog):
     source = quantized(
         "deepseek", tmp_path / "source", "fp8-tensor", before=with_mtp, num_nextn_predict_layers=1

@@ -1,5 +1,6 @@
 """A text file as windows of tokens, to calibrate or to measure a model on."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -30,12 +31,18 @@ def windows(text: str, tokenizer: Any, size: int, limit: int | None = None) -> l
     return [window for window in cut if len(window) > 1]
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
 def tokenizer_in(folder: Path) -> Any:
+    if not has_tokenizer(folder):
+        raise CheckpointError(f"{folder} has no tokenizer, so it cannot read text. Add its tokenizer.json.")
+    # Without torch, which we never need, the import announces that its own models are unavailable.
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
     from transformers import AutoTokenizer
 
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
-        raise CheckpointError(f"{folder} has no tokenizer, so it cannot read text. Add its tokenizer.json.")
     try:
-        return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # The tokenizers library raises plain Exceptions.
-        raise CheckpointError(f"The tokenizer in {folder} cannot be loaded: {error}") from None
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        raise CheckpointError(f"The tokenizer in {folder} cannot be read: {error}") from error

@@ -5,11 +5,12 @@ import functools
 import json
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import jax
 import numpy as np
 
 from quantization.tensor import QuantizedTensor, Stored, Weight, part_index
@@ -54,7 +55,7 @@ def owns(entry: Path) -> bool:
 def read(path: Path, config: Config, dtype: str) -> Opened:
     manifest = _read_manifest(path)
     stored, record, dialect = manifest["dtype"], manifest["quantization"], Dialect(**manifest["dialect"])
-    listed = [(section, *item) for section in _SECTIONS for item in manifest[section].items()]
+    listed = [(section, name, parts) for section in _SECTIONS for name, parts in manifest[section].items()]
     model = create(config, dtype, stored)
 
     def weight(entry: tuple[str, str, list[str]]) -> Any:
@@ -72,14 +73,15 @@ def read(path: Path, config: Config, dtype: str) -> Opened:
 
 def layout(opened: Opened, stage: Path, piece_bytes: int) -> tuple[dict[str, bytes], list[Job]]:
     """The small files of a checkpoint, by their relative paths, and the jobs that write its values."""
-    manifest = {
+    manifest: dict[str, Any] = {
         "format_version": VERSION,
         "dtype": opened.dtype,
         "quantization": quantize.record(opened.model),
         "dialect": dataclasses.asdict(opened.dialect),
     }
-    files, jobs, tree = {}, list[Job](), {}
-    for section, weights in zip(_SECTIONS, (opened.weights, opened.ignored, opened.extras), strict=True):
+    files, jobs, tree = dict[str, bytes](), list[Job](), dict[str, Any]()
+    contents: list[Mapping[str, Weight]] = [opened.weights, opened.ignored, opened.extras]
+    for section, weights in zip(_SECTIONS, contents, strict=True):
         listed = manifest[section] = {name: list(_parts(weight)) for name, weight in weights.items()}
         for name, weight in weights.items():
             keys = _keys(section, name, listed[name])
@@ -155,14 +157,14 @@ def _arrays(weight: Any, paths: list[Path], piece_bytes: int) -> tuple[list[zarr
         return zarr.Array(path, part.shape, part.dtype, shard, zarr.chunk_shape(shard, part.dtype))
 
     if isinstance(weight, Stored) or not isinstance(weight, QuantizedTensor):
-        parts = [weight.codes, weight.scale, weight.zero_point] if isinstance(weight, Stored) else [weight]
+        parts = list(weight.parts.values()) if isinstance(weight, Stored) else [weight]
         made = [
             array(path, part, zarr.shard_shape(part.shape, piece_bytes // part.dtype.itemsize))
-            for path, part in zip(paths, parts, strict=False)
+            for path, part in zip(paths, parts, strict=True)
         ]
         return made, (
             Job(functools.partial(_read_plain, part, shard), [(target, shard)])
-            for target, part in zip(made, parts, strict=False)
+            for target, part in zip(made, parts, strict=True)
             for shard in target.shards()
         )
     # A recipe computes codes and scales together, in float32, so their shards correspond.
@@ -186,5 +188,4 @@ def _read_plain(tensor: Any, index: Index) -> list[np.ndarray]:
 
 
 def _read_quantized(weight: QuantizedTensor, index: Index) -> list[np.ndarray]:
-    piece = weight.read(index)
-    return [np.asarray(part) for name in _PARTS if (part := getattr(piece, name)) is not None]
+    return [np.asarray(part) for part in jax.tree.leaves(weight.read(index))]

@@ -25,7 +25,7 @@ Place = Callable[[nnx.Module, nnx.Variable, Weight], Any]
 
 def fill(opened: Opened, place: Place) -> Any:
     """Set each variable to `place(owner, variable, weight)`, called on several threads. Returns the model."""
-    owners, device = variables(opened.model), jax.config.jax_default_device
+    owners, device = variables(opened.model), jax.default_device.value
 
     def read(path: str) -> None:
         owner, variable = owners[path]
@@ -46,8 +46,7 @@ def to_device(weight: Weight, spec: Spec, mesh: Mesh | None) -> jax.Array | qwix
     if not isinstance(weight, QuantizedTensor):
         return _put(weight.shape, lambda index: arrays.materialize(weight, index), spec, mesh)
     if isinstance(weight, Stored):
-        parts = (weight.codes, weight.scale, weight.zero_point)
-        return qwix.QArray(*(None if part is None else to_device(part, spec, mesh) for part in parts))
+        return qwix.QArray(*(to_device(part, spec, mesh) for part in weight.parts.values()))
 
     # Quantizing gives codes and scales together, so this host's share of them is made once.
     box = _share(weight, spec, mesh)
@@ -75,13 +74,18 @@ def _put(shape: tuple[int, ...], read: Callable[[Index], Any], spec: Spec, mesh:
         return jax.device_put(read(whole(shape)))
     placement = sharding.named(mesh, spec.axes, shape)
     holders = defaultdict(list)
-    for device, index in placement.addressable_devices_indices_map(shape).items():
-        holders[tuple((span.start, span.stop) for span in arrays.bounded(index, shape))].append(device)
+    for device, index in _slices(placement, shape).items():
+        holders[tuple((span.start, span.stop) for span in index)].append(device)
     shards = []
     for spans, devices in holders.items():
         data = read(tuple(slice(*span) for span in spans))
         shards += [jax.device_put(data, device).block_until_ready() for device in devices]
     return jax.make_array_from_single_device_arrays(shape, placement, shards)
+
+
+def _slices(placement: Any, shape: tuple[int, ...]) -> dict[Any, Index]:
+    held = placement.addressable_devices_indices_map(shape)
+    return {device: arrays.bounded(index, shape) for device, index in held.items()}
 
 
 def _share(weight: QuantizedTensor, spec: Spec, mesh: Mesh | None) -> Index:
@@ -90,9 +94,8 @@ def _share(weight: QuantizedTensor, spec: Spec, mesh: Mesh | None) -> Index:
         return whole(weight.shape)
     edges: list[list[int]] = [[] for _ in weight.shape]
     for part in jax.tree.leaves(weight.abstract):
-        indices = sharding.named(mesh, spec.axes, part.shape).addressable_devices_indices_map(part.shape)
-        for index in indices.values():
-            for axis, span in enumerate(arrays.bounded(index, part.shape)):
+        for index in _slices(sharding.named(mesh, spec.axes, part.shape), part.shape).values():
+            for axis, span in enumerate(index):
                 step = weight.shape[axis] // part.shape[axis]
                 edges[axis] += span.start * step, span.stop * step
     return tuple(

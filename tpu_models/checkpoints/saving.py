@@ -57,7 +57,7 @@ def save(model: Any, folder: hub.Source, format: str = "orbax", *, overwrite: bo
             weights |= {path: _narrowed(weights[path], source.weights[path]) for path in exact}
     if source is None or source.dtype != dtype:
         opened.config = declaring(opened.config, dtype)
-    writing.write(opened, target, format, source and origin.folder, writing.Budget())
+    writing.write(opened, target, format, origin.folder if source else None, writing.Budget())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ class _OnDevices:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    shards: list[tuple[Index, jax.Array]]
+    shards: list[tuple[Index, Any]]
 
     def read(self, index: Index) -> np.ndarray:
         index = arrays.bounded(index, self.shape)
@@ -77,14 +77,13 @@ class _OnDevices:
                 # On a CPU this is a view. Elsewhere JAX would keep the host's copy of the whole shard.
                 view = np.asarray(data) if data.device.platform == "cpu" else data
                 piece = np.asarray(view[arrays.relative(part, held)])
-                arrays.copy(result[(*arrays.relative(part, index), ...)], piece)
+                arrays.copy(arrays.view(result, arrays.relative(part, index)), piece)
         return result
 
 
 def _live(path: str, value: Any) -> Any:
     if isinstance(value, qwix.QArray):
-        parts = (value.qvalue, value.scale, value.zero_point)
-        return Stored(*(None if part is None else _live(path, part) for part in parts))
+        return Stored(*(_live(path, part) for part in jax.tree.leaves(value)))
     if isinstance(value, np.ndarray):
         value = jax.device_put(value)
     if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer) or value.is_deleted():
