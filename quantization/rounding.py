@@ -13,7 +13,7 @@ from quantization.tensor import BF16, FP4, FP8, INT4, INT8
 QTYPES = {"int8": INT8, "int4": INT4, "float8_e4m3fn": FP8, "float4_e2m1fn": FP4, "mxfp4": FP4}
 RANGES = {INT8: (-127, 127), INT4: (-8, 7), FP8: (-448, 448), FP4: (-6, 6)}
 _CHUNK = 1 << 18
-_REACHES = np.linspace(7.0, 9.2, 12)
+_REACHES = np.linspace(6.9, 8.5, 5, dtype=np.float32)
 
 
 @dataclass(frozen=True)
@@ -96,22 +96,23 @@ def find_scale(
 
 
 def _search(rows: jax.Array, importance: jax.Array | None) -> jax.Array:
-    """The int4 scale with the least squared error, among those that put the largest value near -8.
+    """The int4 scale with the least weighted squared error, among those that put the largest value near -8.
 
-    The scale takes whichever sign does that, since the negative side has one more code.
+    The scale takes whichever sign does that, since the negative side has one more code. Without a measured
+    `importance` large values count more: plain least squares clips them, which harms a model.
     """
     low, high = rows.min(1, keepdims=True), rows.max(1, keepdims=True)
     peak = jnp.where(-low > high, low, high)
     peak = jnp.where(jnp.abs(peak) < 1e-30, 1.0, peak)
     unit = rows / -peak
-    weight = 1.0 if importance is None else importance
-    best, best_fit = jnp.full_like(peak, 1 / 8), jnp.zeros_like(peak)
-    for reach in _REACHES:
-        codes = jnp.clip(jnp.round(unit * float(reach)), -8, 7)
-        overlap = (weight * codes * unit).sum(1, keepdims=True)
-        step = overlap / (weight * codes * codes).sum(1, keepdims=True)
-        best, best_fit = jnp.where(step * overlap > best_fit, step, best), jnp.fmax(step * overlap, best_fit)
-    return best * -peak
+    codes = jnp.clip(jnp.round(unit * _REACHES[:, None, None]), -8, 7)
+    weighted = codes * (1 + 4 * unit**2 if importance is None else importance)
+    # One reduction for both sums, which XLA fuses with all of the above.
+    overlap, norm = jax.lax.reduce(
+        (weighted * unit, weighted * codes), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (2,)
+    )
+    steps = jnp.where(norm > 0, overlap / norm, 1.0)
+    return jnp.take_along_axis(steps, (steps * overlap).argmax(0)[None], 0).T * -peak
 
 
 def clip(values: jax.Array, scheme: Scheme) -> jax.Array:
