@@ -88,11 +88,16 @@ def reference(name):
     return make_reference(*FAMILIES[name])
 
 
+def scratch_folder(name):
+    folder = Path(tempfile.mkdtemp(prefix=f"tiny-{name}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 @functools.cache
 def checkpoint(name):
     """The family's folder. Shared between tests: copy it before changing it."""
-    folder = Path(tempfile.mkdtemp(prefix=f"tiny-{name}-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder = scratch_folder(name)
     reference(name).save_pretrained(folder)
     return folder
 

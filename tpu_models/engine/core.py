@@ -1,13 +1,14 @@
 """The engine's loop: schedule, run, commit."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tpu_models.engine.pages import PageTables
 from tpu_models.engine.requests import Request
 from tpu_models.engine.runner import Runner
-from tpu_models.engine.scheduler import Scheduler
+from tpu_models.engine.scheduler import Scheduler, StepPlan
 
 _COUNTS = (
     "steps",
@@ -21,10 +22,11 @@ _COUNTS = (
 
 
 class Engine:
-    """Any thread may add requests and step; they then share batches."""
+    """Any thread may add requests and step; they then share batches. There is a scheduler for each rank."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.scheduler = runner, new_scheduler(runner)
+        self.runner, self._counts = runner, Counter[str]()
+        self.schedulers = [self._new_scheduler() for _ in range(runner.ranks)]
         self._open: dict[Request, None] = {}
         self._lock = threading.RLock()
         self._interrupted = False
@@ -33,33 +35,40 @@ class Engine:
         with self.exclusive():
             for request in requests:
                 self._open[request] = None
-                self.scheduler.add(request)
+                if self.runner.ranks > 1:
+                    request.rank = min(
+                        range(self.runner.ranks), key=lambda n: self.schedulers[n].cost(request)
+                    )
+                self.schedulers[request.rank].add(request)
 
     def drop(self, requests: Iterable[Request]) -> None:
         """Forget these requests and free their pages, whether or not they have finished."""
         with self.exclusive():
             for request in requests:
                 self._open.pop(request, None)
-                self.scheduler.remove(request)
+                self.schedulers[request.rank].remove(request)
 
     def step(self) -> None:
         with self.exclusive():
-            plan = self.scheduler.schedule()
-            if plan.work:
-                self.scheduler.commit(plan, self.runner.run(plan))
+            plans = [scheduler.schedule() for scheduler in self.schedulers]
+            if any(plan.work for plan in plans):
+                result = self.runner.run(plans)
+                for scheduler, plan in zip(self.schedulers, plans, strict=True):
+                    scheduler.commit(plan, result)
+                self._counts["steps"] += 1
 
     def warmup(self) -> None:
         with self.exclusive():
-            self.runner.warmup(self.scheduler.pages.tables)
+            self.runner.warmup([StepPlan([], scheduler.pages.tables) for scheduler in self.schedulers])
 
     def stats(self) -> dict[str, int]:
-        scheduler, pool = self.scheduler, self.scheduler.pages.pool
-        return {name: scheduler.counts[name] for name in _COUNTS} | {
-            "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting),
-            "used_pages": pool.used,
-            "peak_used_pages": pool.peak,
-            "total_pages": pool.count,
+        pools = [scheduler.pages.pool for scheduler in self.schedulers]
+        return {name: self._counts[name] for name in _COUNTS} | {
+            "running": sum(len(scheduler.running) for scheduler in self.schedulers),
+            "waiting": sum(len(scheduler.waiting) for scheduler in self.schedulers),
+            "used_pages": sum(pool.used for pool in pools),
+            "peak_used_pages": sum(pool.peak for pool in pools),
+            "total_pages": sum(pool.count for pool in pools),
         }
 
     @contextmanager
@@ -67,30 +76,27 @@ class Engine:
         """An exception, such as Ctrl-C, can leave pages half updated. The next user then starts them anew."""
         with self._lock:
             if self._interrupted:
-                self.restart()
+                self._restart()
             self._interrupted = True
             yield
             self._interrupted = False
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """Empty the cache. Open requests keep their tokens and compute them again."""
         self.runner.reset()
-        scheduler = new_scheduler(self.runner)
-        scheduler.counts = self.scheduler.counts
+        self.schedulers = [self._new_scheduler() for _ in self.schedulers]
         for request in self._open:
             if request.finish_reason is None:
-                scheduler.add(request)
-        self.scheduler = scheduler
+                self.schedulers[request.rank].add(request)
 
-
-def new_scheduler(runner: Runner) -> Scheduler:
-    settings, layout = runner.settings, runner.layout
-    pages = PageTables(
-        layout,
-        settings.num_blocks * len(layout.groups),
-        settings.block_size,
-        settings.max_num_seqs,
-        settings.max_model_len,
-        settings.enable_prefix_caching,
-    )
-    return Scheduler(pages, settings.max_num_seqs, settings.max_num_batched_tokens)
+    def _new_scheduler(self) -> Scheduler:
+        settings, layout = self.runner.settings, self.runner.layout
+        pages = PageTables(
+            layout,
+            settings.num_blocks * len(layout.groups),
+            settings.block_size,
+            settings.max_num_seqs,
+            settings.max_model_len,
+            settings.enable_prefix_caching,
+        )
+        return Scheduler(pages, settings.max_num_seqs, settings.max_num_batched_tokens, self._counts)

@@ -50,9 +50,7 @@ class Defaults:
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
         if skipped := [name for name, off in _UNSUPPORTED.items() if given.get(name) and given[name] != off]:
-            notice(
-                f"These settings of generation_config.json are not supported and not applied: {', '.join(skipped)}."
-            )
+            notice(f"These settings of generation_config.json are not supported: {', '.join(skipped)}.")
         sources = (given, config, config.get("text_config") or {})
         ends = next(
             (source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), []

@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
+from tpu_models import hosts
 from tpu_models.checkpoints.loading import open_model
 from tpu_models.engine import weights as serving
 from tpu_models.engine.backends import choose_backend, keep_compilations
@@ -97,6 +98,8 @@ class LLM:
             if mesh is not None:
                 raise ConfigError("Give `mesh` or `tensor_parallel_size`, not both.")
             mesh = {"model": tensor_parallel_size}
+        if weights == "abstract":
+            raise ConfigError('An abstract model cannot generate. Use weights="checkpoint" or "random".')
         keep_compilations()
         loading = {"dtype": dtype, "quantization": quantization, "weights": weights}
         loading |= {"revision": revision, "calibration": calibration}
@@ -123,7 +126,7 @@ class LLM:
             else serving.load_for_serving(opened, kernels, mesh)
         )
         self._engine = Engine(Runner(live, kernels, mesh, settings, self._tokenizer.spell))
-        self._seeds = random.Random(seed)
+        self._seeds = hosts.lead(random.Random(seed), mesh)
 
     @property
     def max_model_len(self) -> int:
@@ -136,7 +139,7 @@ class LLM:
 
         `use_tqdm` shows a progress bar on a terminal.
         """
-        prompts = as_prompts(prompts)
+        prompts, sampling_params = self._lead(as_prompts(prompts), sampling_params)
         params = (
             sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
         )
@@ -196,6 +199,7 @@ class LLM:
 
         No delta splits a character or shows part of a stop string. Closing the iterator frees its pages.
         """
+        prompt, sampling_params = self._lead(prompt, sampling_params)
         prompt = self._render(prompt, add_generation_prompt=True) if is_conversation(prompt) else prompt
         return self._stream(self._requests(prompt, sampling_params))
 
@@ -210,6 +214,10 @@ class LLM:
     def get_tokenizer(self) -> Any:
         """The tokenizer of transformers."""
         return self._tokenizer.loaded
+
+    def _lead(self, *arguments: Any) -> Any:
+        """On many hosts, the first one's arguments. Each then schedules the same steps for itself."""
+        return hosts.lead(arguments, self._engine.runner.mesh)
 
     def _stream(self, requests: list[Request]) -> Iterator[CompletionOutput]:
         try:

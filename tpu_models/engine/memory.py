@@ -1,7 +1,7 @@
 """How much memory is free, and arrays that take none of it until they are written."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,16 @@ from jax.experimental.buffer_callback import buffer_callback
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def cache_budget(device: Any) -> int:
-    """The bytes of one device that pages may take. A host keeps half of what is free for other programs."""
-    if device.platform != "cpu":
-        stats = device.memory_stats()
-        return int(0.8 * (stats["bytes_limit"] - stats["bytes_in_use"]))
+def cache_budget(devices: Sequence[Any]) -> int:
+    """The bytes of each device that pages may take. A host keeps half of what is free for other programs."""
+    if devices[0].platform != "cpu":
+        stats = [device.memory_stats() for device in devices]
+        return int(0.8 * min(each["bytes_limit"] - each["bytes_in_use"] for each in stats))
     free = psutil.virtual_memory().available
     for path in map(Path, _CGROUP_LIMITS):
         if path.is_file() and (limit := path.read_text().strip()).isdigit():
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free // 2
+    return free // 2 // len(devices)
 
 
 def allocate(like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -126,7 +126,7 @@ class PageTables:
         self._held: dict[int, _Holding] = {}
 
     def hashes(self, request: Request, end: int) -> list[bytes]:
-        """Chained, so that each names a whole prefix. There is one for each full page before `end`, at least."""
+        """One for each full page before `end`, at least. They are chained, so each names a whole prefix."""
         hashes = request.hashes
         for page in range(len(hashes), end // self.size if self.caching else 0):
             tokens = array("i", request.tokens[page * self.size : (page + 1) * self.size])

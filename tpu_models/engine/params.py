@@ -85,7 +85,7 @@ class SamplingParams:
             self.logit_bias = {int(token): float(bias) for token, bias in dict(self.logit_bias or {}).items()}
         except (TypeError, ValueError):
             raise ConfigError(
-                "`stop` takes strings, `stop_token_ids` a list of ids, and `logit_bias` a dict from id to number."
+                "`stop` takes strings, `stop_token_ids` a list, and `logit_bias` a dict from id to number."
             ) from None
         if len(self.stop) > MAX_STOPS or not all(isinstance(stop, str) and stop for stop in self.stop):
             raise ConfigError(f"`stop` takes at most {MAX_STOPS} strings, none of them empty.")

@@ -8,7 +8,7 @@ from tpu_models.engine.params import SamplingParams
 
 
 class Request:
-    """There is no prefill mode: a request has tokens that are not computed yet, and samples when none is left."""
+    """There is no prefill mode: a request has tokens not yet computed, and samples when none is left."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Request:
         self.error: Exception | None = None
 
         # The scheduler's part.
-        self.slot = -1
+        self.rank, self.slot = 0, -1
         self.computed = 0
         self.cached: int | None = None
         """The prompt tokens that the prefix cache had when the request first ran."""

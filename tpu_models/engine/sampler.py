@@ -7,34 +7,38 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpu_models.engine import sampling
+from tpu_models.engine.batches import column
 from tpu_models.engine.memory import allocate
 from tpu_models.engine.outputs import Logprob, Logprobs
+from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
 from tpu_models.engine.sampling import History, Penalties, Settings
 from tpu_models.sharding import named
 
 
-def column(values: Sequence, rows: int, dtype: type, padding: float = 0) -> np.ndarray:
-    result = np.full((rows, *np.shape(values[0] if values else 0)), padding, dtype)
-    result[: len(values)] = values
-    return result
-
-
 class Sampler:
-    """Each method takes logits `[R, V]` whose first rows belong to its other arguments; the rest is padding."""
+    """Methods take logits `[R, V]` whose first rows belong to their other arguments. The rest is padding."""
 
     def __init__(
-        self, slots: int, vocab_size: int, mesh: Mesh | None, spell: Callable[[int], str | None]
+        self, ranks: int, slots: int, vocab_size: int, mesh: Mesh | None, spell: Callable[[int], str | None]
     ) -> None:
-        self._shape, self._mesh, self._spell = (slots, vocab_size), mesh, spell
+        self._slots, self._shape = slots, (ranks * slots, vocab_size)
+        self._mesh, self._spell = mesh, spell
         self._history: History | None = None
         self._known: dict[int, tuple[Request, int]] = {}
         """Whose history each slot holds, and up to which length."""
 
+    def warmup(self, logits: jax.Array) -> None:
+        self.report(logits, [0], [0])
+        for temperature in (0, 1):
+            request = Request([0], SamplingParams(temperature=temperature, presence_penalty=1), max_length=2)
+            request.slot = 0
+            self.sample(logits, [request])
+
     def sample(self, logits: jax.Array, requests: Sequence[Request]) -> np.ndarray:
         rows, (none, vocab_size) = len(logits), self._shape
         params = [request.params for request in requests]
-        slots = [request.slot if _is_penalized(request) else none for request in requests]
+        slots = [self._slot(request) if _is_penalized(request) else none for request in requests]
         penalized = [request for request, slot in zip(requests, slots, strict=True) if slot != none]
         slot_R = column(slots, rows, np.int32, none)
         if penalized:
@@ -60,7 +64,7 @@ class Sampler:
             tokens = np.asarray(sampling.greedy(logits))
         if penalized:
             self._history = sampling.record(self._history, slot_R, tokens)
-            self._known |= {request.slot: (request, len(request.tokens) + 1) for request in penalized}
+            self._known |= {self._slot(request): (request, len(request.tokens) + 1) for request in penalized}
         return tokens[: len(requests)]
 
     def report(
@@ -86,6 +90,9 @@ class Sampler:
             results[row] = {key: Logprob(*entry, self._spell(key)) for key, entry in entries.items()}
         return results
 
+    def _slot(self, request: Request) -> int:
+        return request.rank * self._slots + request.slot
+
     def _history_of(self, requests: Sequence[Request]) -> History:
         if self._history is None:
             everywhere = named(self._mesh, (), ())
@@ -94,10 +101,8 @@ class Sampler:
             )
             self._history = History(*map(allocate, shapes))
         for request in requests:
-            if self._known.get(request.slot) != (request, len(request.tokens)):
-                self._history = sampling.install(
-                    self._history, request.slot, _history(request, self._shape[1])
-                )
+            if self._known.get(slot := self._slot(request)) != (request, len(request.tokens)):
+                self._history = sampling.install(self._history, slot, _history(request, self._shape[1]))
         return self._history
 
 

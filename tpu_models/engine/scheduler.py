@@ -34,6 +34,10 @@ class StepPlan:
     tables: np.ndarray
     """`[groups, slots + 1, pages]`. It is the scheduler's own, and valid until the plan is committed."""
 
+    @property
+    def size(self) -> int:
+        return sum(end - start for _, start, end in self.work)
+
 
 @dataclass
 class StepResult:
@@ -45,15 +49,21 @@ class StepResult:
 class Scheduler:
     """First come, first served. When pages run out the newest request gives way, and later computes again."""
 
-    def __init__(self, pages: PageTables, max_sequences: int, max_tokens: int) -> None:
+    def __init__(self, pages: PageTables, max_sequences: int, max_tokens: int, counts: Counter[str]) -> None:
         self.pages, self.max_tokens = pages, max_tokens
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
-        self.counts = Counter[str]()
+        self.counts = counts
         self._slots = list(range(max_sequences))[::-1]
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
+
+    def cost(self, request: Request) -> tuple[int, int]:
+        """Least for the scheduler that should take the request: by load, and then by its cached prefix."""
+        return len(self.waiting) + len(self.running), -self.pages.cached_prefix(
+            request, len(request.tokens) - 1
+        )
 
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
@@ -80,7 +90,6 @@ class Scheduler:
         return StepPlan(work, self.pages.tables)
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
-        self.counts["steps"] += 1
         for request, _, end in plan.work:
             request.computed = end
             if request.prompt_logprobs is not None:
@@ -117,7 +126,7 @@ class Scheduler:
         return True
 
     def _is_coming(self, request: Request, cached: int, limit: int, work: Sequence[Work]) -> bool:
-        """Whether this step computes the next page of that prefix anyway, so that waiting a step saves it."""
+        """Whether this step computes the prefix's next page anyway, so that waiting a step saves it."""
         page, end = cached // self.pages.size, cached + self.pages.size
         return (
             self.pages.caching

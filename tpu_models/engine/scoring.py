@@ -21,16 +21,16 @@ def log_probs(llm: LLM, token_ids: Sequence[int]) -> np.ndarray:
     # Asking for the prompt's log-probabilities keeps the prefix cache from skipping any position.
     request = Request(tokens, SamplingParams(prompt_logprobs=0), max_length=length + 1)
     result = np.empty((length, runner.vocab_size), np.float32)
-    if engine.scheduler.running or engine.scheduler.waiting:
+    if engine.stats()["running"] or engine.stats()["waiting"]:
         raise Error("Scoring needs an idle engine: finish or close its streams first.")
     with engine.exclusive():
-        scheduler = engine.scheduler
+        scheduler = engine.schedulers[0]
         scheduler.add(request)
         while request.computed < length:
-            plan = scheduler.schedule()
-            ((_, start, end),) = plan.work
-            for logits, positions in runner.logits(runner.forward(plan), list(enumerate(range(start, end)))):
+            plans = [each.schedule() for each in engine.schedulers]
+            hidden, ((_, work),) = runner.forward(plans)
+            for logits, positions in runner.logits(hidden, list(enumerate(range(work.start, work.end)))):
                 result[positions] = log_softmax(np.asarray(logits)[: len(positions)], axis=-1)
-            scheduler.commit(plan, StepResult())
+            scheduler.commit(plans[0], StepResult())
         scheduler.remove(request)
     return result

@@ -13,6 +13,7 @@ from tpu_models.engine.params import check_number
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.rope import LinearRope, YarnRope
 from weight_mapping.errors import ConfigError
+from weight_mapping.files import readable
 
 _log = logging.getLogger("tpu_models")
 _KV_DTYPES = ("auto", "int8", "fp8", "bfloat16", "float16", "float32")
@@ -45,7 +46,7 @@ class Settings:
             check_number(name, given[name], Integral, 1, _MOST[name])
         if given.get("kv_cache_dtype", "auto") not in _KV_DTYPES:
             raise ConfigError(
-                f"`kv_cache_dtype` must be one of {', '.join(_KV_DTYPES)}, not {given['kv_cache_dtype']!r}."
+                f"`kv_cache_dtype` must be {' or '.join(_KV_DTYPES)}, not {given['kv_cache_dtype']!r}."
             )
         return cls(**given)
 
@@ -65,32 +66,36 @@ class Settings:
         )
 
     def fitted(self, config: DecoderConfig, layout: Layout, page: Any, budget: int) -> "Settings":
-        """With the pool sized. `page` is one page of every pool, abstract, and `budget` the bytes per device."""
+        """With the pool sized. `page` is one abstract page of every pool; `budget` is bytes per device."""
         length, groups = self.max_model_len or context_of(config), len(layout.groups)
+        parts = jax.tree.leaves(page)
         page_bytes = groups * sum(
-            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(page)
+            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in parts
         )
         if self.num_blocks * page_bytes > 2 * budget:
             raise ConfigError(
-                f"`num_blocks` of {self.num_blocks} takes {self.num_blocks * page_bytes / 2**30:.1f} GiB, more than is "
-                f"free. Up to {budget // page_bytes} fit well."
+                f"`num_blocks` of {self.num_blocks} takes {readable(self.num_blocks * page_bytes)}, more "
+                f"than is free. Up to {budget // page_bytes} fit well."
             )
-        blocks = self.num_blocks or min(
-            budget // page_bytes, self.max_num_seqs * -(-length // self.block_size)
-        )
+        enough = self.max_num_seqs * -(-length // self.block_size)
+        blocks = self.num_blocks or min(_round_down(max(budget, 0) // page_bytes), enough)
         longest = layout.longest(blocks * groups, self.block_size, self.max_num_batched_tokens, length)
         if longest < max(self.max_model_len, 2):
+            remedy = "raise `num_blocks`" if self.num_blocks else "free some memory"
             raise ConfigError(
-                f"The cache's {blocks} pages hold a sequence of {longest} tokens, not of {length}. Lower `max_model_len`, "
-                + (
-                    "or raise `num_blocks`."
-                    if self.num_blocks
-                    else "free some memory, or set kv_cache_dtype='int8'."
-                )
+                f"The cache's {blocks} pages hold a sequence of {longest} tokens, not of {length}. "
+                f"Lower `max_model_len`, or {remedy}."
             )
         if longest < length:
             _log.warning("The cache limits a sequence to %d tokens, of the model's %d.", longest, length)
         return replace(self, max_model_len=longest, num_blocks=blocks)
+
+
+def _round_down(count: int) -> int:
+    """To two leading bits. The pool's size is part of every program, which must be found again in the
+    compilation cache when a little more or less memory is free."""
+    spare = max(count.bit_length() - 2, 0)
+    return count >> spare << spare
 
 
 def context_of(config: DecoderConfig) -> int:
@@ -99,11 +104,3 @@ def context_of(config: DecoderConfig) -> int:
     if isinstance(rope, YarnRope):
         return max(length, int(rope.original_max_position_embeddings * rope.factor))
     return max(length, int(length * rope.factor)) if isinstance(rope, LinearRope) else length
-
-
-def buckets(least: int, most: int, *, powers_of_two_from: int = 2**31) -> tuple[int, ...]:
-    """Padded sizes. Each is a compilation, so they grow fourfold while padding is cheap."""
-    sizes = [least]
-    while sizes[-1] < most:
-        sizes.append(min(most, sizes[-1] * (4 if sizes[-1] < powers_of_two_from else 2)))
-    return tuple(sizes)

@@ -1,0 +1,95 @@
+"""The parity suite: every entry of `FAMILIES` against transformers, dense and paged."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import tpu_models as tm
+from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, reference, reference_logits
+from tpu_models.engine.scoring import log_probs
+from tpu_models.kernels import cpu
+
+pytestmark = pytest.mark.parametrize("name", FAMILIES)
+native = pytest.mark.skipif(not cpu.available(), reason="the native kernels are not built")
+BACKENDS = ["xla", pytest.param("cpu", marks=native)]
+
+LENGTH = 40  # Beyond every family's window, chunk and original RoPE length.
+SMALL = {
+    "block_size": 4,
+    "num_blocks": 15,
+    "max_model_len": 60,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 12,
+}
+
+forward = jax.jit(lambda model, tokens, **inputs: model(tokens, **inputs))
+
+
+@functools.cache
+def model_of(name):
+    return tm.load(checkpoint(name))
+
+
+def test_logits_equal_transformers_with_padding_on_either_side(name):
+    tokens, mask = random_tokens(3, LENGTH), np.ones((3, LENGTH), int)
+    mask[1, :7] = mask[2, -9:] = 0
+    logits = forward(model_of(name), tokens, attention_mask=mask)
+    expected = reference_logits(reference(name), tokens, attention_mask=mask)
+    assert logits.dtype == np.float32
+    np.testing.assert_allclose(np.asarray(logits)[mask > 0], expected[mask > 0], atol=1e-4, rtol=0)
+    assert tm.count_parameters(model_of(name)) == reference(name).num_parameters()
+
+
+def test_gradients_equal_transformers(name, tmp_path):
+    """torch's gradients are saved as a checkpoint, so that the weight rules line them up with ours."""
+    import copy
+
+    import torch
+
+    tokens, cotangent = (
+        random_tokens(2, 20),
+        np.random.default_rng(1).normal(size=(2, 20, 131)).astype("f") / 50,
+    )
+    twin = copy.deepcopy(reference(name))
+    (twin(torch.tensor(tokens), use_cache=False).logits * torch.tensor(cotangent)).sum().backward()
+    for parameter in twin.parameters():
+        parameter.data = parameter.grad
+    twin.save_pretrained(tmp_path)
+    ours = jax.jit(nnx.grad(lambda model: (model(tokens) * cotangent).sum()))(model_of(name))
+    theirs = nnx.state(tm.load(tmp_path), nnx.Param)
+    for (path, got), (_, want) in zip(*map(nnx.to_flat_state, (ours, theirs)), strict=True):
+        np.testing.assert_allclose(got[...], want[...], atol=1e-4, rtol=1e-3, err_msg=str(path))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_paged_equals_transformers_under_chunking_prefix_hits_and_preemption(name, backend):
+    llm = tm.LLM(checkpoint(name), backend=backend, **SMALL)
+    stem = random_tokens(26).tolist()
+    prompts = [stem + random_tokens(n, seed=n).tolist() for n in (1, 4, 7)]
+    prompts += [random_tokens(n, seed=n).tolist() for n in (2, 3, 11, 5)]
+    params = tm.SamplingParams(temperature=0, max_tokens=26, logprobs=-1)
+    results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+    for prompt, result in zip(prompts, results, strict=True):
+        (output,) = result.outputs
+        expected = reference_logits(reference(name), [prompt + output.token_ids])[0, len(prompt) - 1 : -1]
+        found = [[step[token].logprob for token in sorted(step)] for step in output.logprobs]
+        np.testing.assert_allclose(found, log_softmax(expected), atol=1e-4, rtol=0)
+        assert output.token_ids == expected.argmax(-1).tolist()
+    stats = llm.stats()
+    assert stats["preemptions"] > 0 and stats["cached_tokens"] >= 24 and stats["used_pages"] == 0
+
+
+@native
+def test_native_bfloat16_stays_near_float32_on_the_same_weights(name):
+    import copy
+
+    tokens, twin = random_tokens(LENGTH), copy.deepcopy(reference(name))
+    for path, parameter in twin.named_parameters():
+        if not path.endswith(("router.weight", "router.bias", "gate.weight", "sinks")):
+            parameter.data = parameter.data.bfloat16().float()
+    llm = tm.LLM(checkpoint(name), dtype="bfloat16", **SMALL)
+    assert llm.stats()["backend"] == "cpu"
+    assert np.abs(log_probs(llm, tokens) - log_softmax(reference_logits(twin, [tokens])[0])).mean() < 0.01
