@@ -1,7 +1,12 @@
 """What `convert` and `save` write."""
 
 import json
+import os
 import shutil
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -254,6 +259,44 @@ def test_what_could_not_be_loaded_again_is_not_saved(tmp_path):
     with pytest.raises(ConfigError, match=r"layers\.\*\.mlp\.adapter"):
         save(model, tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+
+
+ON_TWO_HOSTS = """
+import sys
+import jax
+port, host, source, folder = sys.argv[1:]
+jax.distributed.initialize(
+    f"127.0.0.1:{port}", 2, int(host), cluster_detection_method="deactivate",
+    coordinator_bind_address=f"127.0.0.1:{port}",
+)
+import tpu_models as tm
+model = tm.load(source, mesh={"expert": 2, "model": 2})
+assert not model.layers[0].mlp.experts.up_proj.bias[...].is_fully_addressable
+tm.save(model, folder, "safetensors")
+try:
+    tm.save(model, folder)
+except tm.Error as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_save_one_model_and_both_hear_of_a_refusal(tmp_path):
+    source = quantized("gpt-oss", tmp_path / "source", "mxfp4", MXFP4)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
+    environment |= {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0"}
+
+    def host(number):
+        command = [sys.executable, "-c", ON_TWO_HOSTS, port, number, source, tmp_path / "saved"]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(host, "01")
+    assert "is not empty" in first.stdout, first.stderr
+    assert "first host could not save" in second.stdout, second.stderr
+    assert not differences(bits_of(tmp_path / "saved"), bits_of(source))
 
 
 def test_format_version_1_stays_readable(tmp_path):

@@ -101,7 +101,7 @@ def sources(link: Link, weights: Mapping[str, Weight]) -> dict[str, Weight]:
 
 
 def _prefix_options(config: Config) -> list[Prefixes]:
-    return [{"": body, "lm_head.": head} for body, head in models.find(config).prefixes]
+    return list(models.find(config).prefixes)
 
 
 def usual_dialect(config: Config) -> Dialect:

@@ -13,6 +13,7 @@ from tpu_models import models, sharding
 from tpu_models.checkpoints import huggingface, orbax, quantize, synthetic
 from tpu_models.checkpoints.opened import Opened, Origin, check_dtype
 from tpu_models.checkpoints.placing import abstract_on, fill, to_device
+from tpu_models.checkpoints.towers import without_towers
 from tpu_models.checkpoints.variables import variables
 from weight_mapping import arrays, folder, hub
 from weight_mapping.errors import CheckpointError, ConfigError
@@ -28,6 +29,7 @@ def load(
     weights: str = "checkpoint",
     revision: str | None = None,
     calibration: str | os.PathLike[str] | None = None,
+    language_model_only: bool = False,
 ) -> Any:
     """Load a model, as a plain `nnx.Module`.
 
@@ -39,6 +41,7 @@ def load(
         weights: `checkpoint`, or `random` or `abstract`, which need config.json alone.
         revision: A branch, tag or commit on the hub.
         calibration: A text file, on which GPTQ tunes the recipe's rounding.
+        language_model_only: Leave the vision tower out, unread.
     """
     mesh = sharding.make_mesh(mesh)
     opened = open_model(
@@ -48,6 +51,7 @@ def load(
         weights=weights,
         revision=revision,
         calibration=calibration,
+        language_model_only=language_model_only,
     )
     if weights != "abstract":
         return fill(opened, lambda _, variable, weight: to_device(weight, variable.spec, mesh))
@@ -64,6 +68,7 @@ def open_model(
     weights: str = "checkpoint",
     revision: str | None = None,
     calibration: str | os.PathLike[str] | None = None,
+    language_model_only: bool = False,
     cast: bool = True,
 ) -> Opened:
     """Account for every tensor from the headers, and read none. Without `cast` each keeps its own dtype."""
@@ -78,6 +83,8 @@ def open_model(
         open_folder(path, dtype, "abstract")  # A config that cannot be used is refused before the download.
         path = hub.locate(source, revision)
     opened = open_folder(path, dtype, weights)
+    if language_model_only:
+        opened = without_towers(opened, dtype)
     model, form = opened.model, formats.find(opened.config)
     stored = opened.weights
     opened.weights = quantize.adopt(model, opened.weights, form, opened.record, exact=dtype == "float32")
