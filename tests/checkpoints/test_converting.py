@@ -30,6 +30,7 @@ from tests.checkpoints.folders import (
     with_mtp,
 )
 from tests.quantization.published import FORMATS
+from tests.texts import text_checkpoint
 from tpu_models.checkpoints import writing
 from tpu_models.checkpoints.converting import convert
 from tpu_models.checkpoints.loading import load
@@ -160,6 +161,32 @@ def test_a_recipe_reaches_transformers_as_the_values_it_stands_for(tmp_path, cap
     np.testing.assert_allclose(ours, families.reference_logits(theirs, tokens), atol=1e-4)
 
 
+def test_4_bit_codes_take_half_a_byte_unless_their_axis_is_odd(tmp_path):
+    families.make_reference("llama", {"intermediate_size": 33}).save_pretrained(tmp_path / "source")
+    convert(tmp_path / "source", tmp_path / "orbax", quantization="int4")
+    assert not differences(
+        state_of(load(tmp_path / "orbax")), state_of(load(tmp_path / "source", quantization="int4"))
+    )
+    expected = {
+        "up_proj.weight.int4_pairs": ("uint8", [33, 32]),
+        "down_proj.weight.qvalue": ("int4", [64, 33]),
+    }
+    for name, kind in expected.items():
+        found = json.loads((tmp_path / "orbax" / f"params.layers.0.mlp.{name}" / "zarr.json").read_text())
+        assert (found["data_type"], found["shape"]) == kind
+
+
+@pytest.mark.slow
+def test_calibrating_while_converting_equals_calibrating_while_loading(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text(" ".join(f"{n} squared is {n * n}." for n in range(60)))
+    options = {"quantization": "int4:g32", "calibration": text}
+    convert(text_checkpoint(), tmp_path / "orbax", **options)
+    state = state_of(load(tmp_path / "orbax"))
+    assert not differences(state, state_of(load(text_checkpoint(), **options)))
+    assert differences(state, state_of(load(text_checkpoint(), quantization="int4:g32")))
+
+
 def test_a_dtype_is_applied_and_declared(tmp_path):
     convert(families.checkpoint("deepseek"), tmp_path, format="safetensors", dtype="bfloat16")
     found = tensors_of(tmp_path)
@@ -196,8 +223,9 @@ def test_plain_orbax_reads_it(tmp_path):
 
     tree = ocp.StandardCheckpointer().restore(tmp_path / "int4")
     weight = tree["params"]["layers"]["1"]["mlp"]["experts"]["up_proj"]["weight"]
-    assert weight["qvalue"].dtype == jnp.int4
-    values = weight["qvalue"].astype("f4") * weight["scale"].astype("f4").repeat(16, axis=1)
+    pairs = np.asarray(weight["int4_pairs"]).view("i1")
+    codes = np.stack([pairs << 4 >> 4, pairs >> 4], -1).reshape(stacked.shape)
+    values = codes * weight["scale"].astype("f4").repeat(16, axis=1)
     assert np.std(values - stacked.numpy()) < 0.1 * stacked.std()
 
 
@@ -300,13 +328,15 @@ def test_two_hosts_save_one_model_and_both_hear_of_a_refusal(tmp_path):
 
 
 def test_format_version_1_stays_readable(tmp_path):
-    """Every tensor of the fixture's source counts up from -7 and wraps after 7; the head is int8."""
+    """Each tensor of its source counts from -7 to 7 and wraps. The head is int8, and up_proj int4."""
     assert json.loads((FIXTURE / "tpu_models.json").read_text())["format_version"] == 1
     model = load(FIXTURE)
     assert model.lm_head.weight.get_value().qvalue.dtype == jnp.int8
+    assert model.layers[0].mlp.up_proj.weight.get_value().qvalue.dtype == jnp.int4
     convert(FIXTURE, tmp_path, format="safetensors")
     tensors = tensors_of(tmp_path)
     assert len(tensors) == 13 and "model.rotary_emb.inv_freq" in tensors
     for name, tensor in tensors.items():
         expected = np.arange(tensor.numel()) % 15 - 7
-        np.testing.assert_allclose(tensor.float().ravel(), expected, atol=0.05 * (name == "lm_head.weight"))
+        half_a_step = {"lm_head.weight": 0.05, "model.layers.0.mlp.up_proj.weight": 0.5}.get(name, 0)
+        np.testing.assert_allclose(tensor.float().ravel(), expected, atol=half_a_step)

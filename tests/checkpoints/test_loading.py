@@ -239,7 +239,7 @@ for number, recipe in enumerate([None, "int4:g16", "int8-w8a8"]):
     model = load(f"{saved}/{number}", mesh={"expert": 4, "model": 2})
     assert not differences(state_of(model), expected)
     codes = jax.tree.leaves(model.layers[11].mlp.experts.up_proj.weight)[0]
-    assert codes.addressable_shards[0].data.shape == (2, 64, 16)
+    assert codes.addressable_shards[0].data.shape == (1, 64, 32)
 """
 
 

@@ -11,6 +11,7 @@ from quantization import formats, recipes
 from quantization.tensor import QuantizedTensor, Stored
 from tpu_models import models, sharding
 from tpu_models.checkpoints import huggingface, orbax, quantize, synthetic
+from tpu_models.checkpoints.meshes import default_mesh, scattered
 from tpu_models.checkpoints.opened import Opened, Origin, check_dtype
 from tpu_models.checkpoints.placing import abstract_on, fill, to_device
 from tpu_models.checkpoints.towers import without_towers
@@ -30,6 +31,7 @@ def load(
     revision: str | None = None,
     calibration: str | os.PathLike[str] | None = None,
     language_model_only: bool = False,
+    fsdp: bool = False,
 ) -> Any:
     """Load a model, as a plain `nnx.Module`.
 
@@ -37,11 +39,12 @@ def load(
         source: A hub id, a Hugging Face folder, or a folder that `save` or `tpu-models convert` wrote.
         dtype: `float32`, `bfloat16` or `float16`. `auto` keeps float32 and runs all else in bfloat16.
         quantization: A recipe's name, a recipe file or a list of Qwix rules, applied while loading.
-        mesh: A JAX mesh, or its sizes, such as `{"expert": 2, "model": 4}`.
+        mesh: A JAX mesh, or its sizes, such as `{"expert": 2, "model": 4}`. By default all devices.
         weights: `checkpoint`, or `random` or `abstract`, which need config.json alone.
         revision: A branch, tag or commit on the hub.
         calibration: A text file, on which GPTQ tunes the recipe's rounding.
         language_model_only: Leave the vision tower out, unread.
+        fsdp: For training: also split the parameters over the mesh axes that split the batch.
     """
     mesh = sharding.make_mesh(mesh)
     opened = open_model(
@@ -53,10 +56,15 @@ def load(
         calibration=calibration,
         language_model_only=language_model_only,
     )
+    mesh = mesh or default_mesh(opened.model, fsdp)
+
+    def spec(variable: Any) -> Any:
+        return scattered(variable.spec) if fsdp else variable.spec
+
     if weights != "abstract":
-        return fill(opened, lambda _, variable, weight: to_device(weight, variable.spec, mesh))
+        return fill(opened, lambda _, variable, weight: to_device(weight, spec(variable), mesh))
     for _, variable in variables(opened.model).values():
-        variable.set_value(abstract_on(variable.get_value(), variable.spec, mesh))
+        variable.set_value(abstract_on(variable.get_value(), spec(variable), mesh))
     return opened.model
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -13,23 +14,23 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
-from quantization.tensor import QuantizedTensor, Stored, Weight, part_index
+from quantization import views
+from quantization.tensor import FP4, INT4, QuantizedTensor, Stored, Weight, part_index
 from tpu_models.checkpoints import quantize
 from tpu_models.checkpoints.opened import Config, Dialect, Opened, create
-from tpu_models.checkpoints.placing import group_shape
 from tpu_models.checkpoints.variables import INPUT_ORDER, mapped_shapes
 from weight_mapping import arrays, parallel, zarr
 from weight_mapping.errors import CheckpointError
 from weight_mapping.files import json_bytes, read_json
 from weight_mapping.planning import require_fit
-from weight_mapping.tensor import Index
+from weight_mapping.tensor import Index, InMemory, Tensor, whole
 
 MANIFEST = "tpu_models.json"
 VERSION = 1
 _TREE, _STEP, _COMMITTED = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
 _SECTIONS = ("params", "ignored", "extras")
-_PARTS = ("qvalue", "scale", "zero_point")
+_PAIRS = {"int4_pairs": INT4, "fp4_pairs": FP4}  # Zarr would spend a byte on each of these codes.
 
 Key = tuple[str, ...]
 
@@ -59,8 +60,8 @@ def read(path: Path, config: Config, dtype: str) -> Opened:
     model = create(config, dtype, stored)
 
     def weight(entry: tuple[str, str, list[str]]) -> Any:
-        found = [zarr.read_array(path / ".".join(key)) for key in _keys(*entry)]
-        return Stored(*found) if entry[2] else found[0]
+        first, *others = (zarr.read_array(path / ".".join(key)) for key in _keys(*entry))
+        return Stored(_unpaired(first, entry[2][0]), *others) if others else first
 
     sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
     for (section, name, _), value in zip(listed, parallel.ahead(weight, listed), strict=True):
@@ -132,10 +133,24 @@ def _checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _parts(weight: Weight) -> dict[str, Any]:
+def _parts(weight: Weight) -> dict[str, Tensor]:
+    """The shapes and dtypes of a quantized weight's arrays, by their keys."""
     if not isinstance(weight, QuantizedTensor):
         return {}
-    return {name: part for name in _PARTS if (part := getattr(weight.abstract, name)) is not None}
+    codes, *others = jax.tree.leaves(weight.abstract)
+    stored = _paired(codes)
+    key = next((key for key, dtype in _PAIRS.items() if dtype == codes.dtype != stored.dtype), "qvalue")
+    return dict(zip((key, "scale", "zero_point"), (stored, *others), strict=False))
+
+
+def _paired(codes: Tensor) -> Tensor:
+    if codes.dtype not in _PAIRS.values() or codes.shape[-1] % 2:
+        return codes
+    return views.packed(views.mapped(codes, np.uint8, lambda part: part.view(np.uint8) & 15), 4, np.uint8)
+
+
+def _unpaired(stored: Tensor, key: str) -> Tensor:
+    return views.mapped(views.unpacked(stored, 4), _PAIRS[key], np.asarray) if key in _PAIRS else stored
 
 
 def _keys(section: str, name: str, parts: list[str]) -> list[Key]:
@@ -157,7 +172,8 @@ def _arrays(weight: Any, paths: list[Path], piece_bytes: int) -> tuple[list[zarr
         return zarr.Array(path, part.shape, part.dtype, shard, zarr.chunk_shape(shard, part.dtype))
 
     if isinstance(weight, Stored) or not isinstance(weight, QuantizedTensor):
-        parts = list(weight.parts.values()) if isinstance(weight, Stored) else [weight]
+        first, *others = weight.parts.values() if isinstance(weight, Stored) else [weight]
+        parts = [_paired(first), *others]
         made = [
             array(path, part, zarr.shard_shape(part.shape, piece_bytes // part.dtype.itemsize))
             for path, part in zip(paths, parts, strict=True)
@@ -168,18 +184,21 @@ def _arrays(weight: Any, paths: list[Path], piece_bytes: int) -> tuple[list[zarr
             for shard in target.shards()
         )
     # A recipe computes codes and scales together, in float32, so their shards correspond.
-    block = zarr.shard_shape(weight.shape, piece_bytes // 4, group_shape(weight))
-    first = tuple(slice(0, size) for size in block)
+    stored = list(_parts(weight).values())
+    units = tuple(
+        math.lcm(*(size // part.shape[axis] for part in stored)) for axis, size in enumerate(weight.shape)
+    )
+    block = zarr.shard_shape(weight.shape, piece_bytes // 4, units)
     made = [
-        array(path, part, arrays.extent(part_index(first, weight.shape, part.shape)))
-        for path, part in zip(paths, _parts(weight).values(), strict=True)
+        array(path, part, arrays.extent(part_index(whole(block), weight.shape, part.shape)))
+        for path, part in zip(paths, stored, strict=True)
     ]
     return made, (
         Job(
-            functools.partial(_read_quantized, weight, shard),
+            functools.partial(_read_quantized, weight, shard, made[0].shape != weight.shape),
             [(target, part_index(shard, weight.shape, target.shape)) for target in made],
         )
-        for shard in made[0].shards()
+        for shard in arrays.tiles(whole(weight.shape), block)
     )
 
 
@@ -187,5 +206,6 @@ def _read_plain(tensor: Any, index: Index) -> list[np.ndarray]:
     return [np.asarray(tensor.read(index))]
 
 
-def _read_quantized(weight: QuantizedTensor, index: Index) -> list[np.ndarray]:
-    return [np.asarray(part) for part in jax.tree.leaves(weight.read(index))]
+def _read_quantized(weight: QuantizedTensor, index: Index, paired: bool) -> list[np.ndarray]:
+    codes, *others = map(np.asarray, jax.tree.leaves(weight.read(index)))
+    return [arrays.materialize(_paired(InMemory(codes))) if paired else codes, *others]

@@ -65,7 +65,7 @@ def abstract_on(value: Any, spec: Spec, mesh: Mesh | None) -> Any:
     return jax.tree.map(lambda part: part.update(sharding=sharding.named(mesh, spec.axes, part.shape)), value)
 
 
-def group_shape(weight: QuantizedTensor) -> tuple[int, ...]:
+def _group_shape(weight: QuantizedTensor) -> tuple[int, ...]:
     return tuple(weight.abstract.scale_tile_shape)
 
 
@@ -100,7 +100,7 @@ def _share(weight: QuantizedTensor, spec: Spec, mesh: Mesh | None) -> Index:
                 edges[axis] += span.start * step, span.stop * step
     return tuple(
         slice(min(found) // group * group, math.ceil(max(found) / group) * group)
-        for found, group in zip(edges, group_shape(weight), strict=True)
+        for found, group in zip(edges, _group_shape(weight), strict=True)
     )
 
 
@@ -110,7 +110,7 @@ def _compute(weight: QuantizedTensor, box: Index) -> qwix.QArray:
 
     parts, structure = jax.tree.flatten(weight.abstract)
     results = [arrays.empty(arrays.extent(within(part, box)), part.dtype) for part in parts]
-    block = arrays.piece_shape(arrays.extent(box), arrays.PIECE_BYTES // 8, group_shape(weight))
+    block = arrays.piece_shape(arrays.extent(box), arrays.PIECE_BYTES // 8, _group_shape(weight))
     for piece in arrays.tiles(box, block):
         for part, result, data in zip(parts, results, jax.tree.leaves(weight.read(piece)), strict=True):
             arrays.copy(result[within(part, piece)], data)

@@ -57,8 +57,13 @@ def _write(model: Any, weights: dict[str, Weight], target: Destination, format: 
 
 
 def _require_canonical(model: Any, origin: Origin) -> None:
-    expected = mapped_shapes(create(origin.config, "auto", origin.dtype))
+    whole = create(origin.config, "auto", origin.dtype)
+    expected = mapped_shapes(whole)
     found = mapped_shapes(model)
+    if any(tower not in model.towers for tower in whole.towers):
+        raise ConfigError(
+            "The model lacks its vision tower. To save it, load it without `language_model_only`."
+        )
     if changed := sorted({fold(path) for path, _ in expected.items() ^ found.items()}):
         raise ConfigError(
             f"The model no longer has the parameters that its config describes ({', '.join(changed[:4])}), "
