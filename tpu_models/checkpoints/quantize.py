@@ -173,7 +173,7 @@ def _assign(model: nnx.Module, recipe: recipes.Recipe) -> list[list[str]]:
     }
     left, result = dict(ops), []
     for number, rule in enumerate(recipe.rules, 1):
-        paths = [path for path in left if rule.matches(path, left[path])]
+        paths = _sparing_towers(model, rule, ops, [path for path in left if rule.matches(path, left[path])])
         for path in paths:
             del left[path]
         if not paths:
@@ -188,6 +188,17 @@ def _assign(model: nnx.Module, recipe: recipes.Recipe) -> list[list[str]]:
             paths = others  # It asks that they stay float, as they do.
         result.append(paths)
     return result
+
+
+def _sparing_towers(
+    model: nnx.Module, rule: Rule, ops: Mapping[str, tuple[str, ...]], paths: list[str]
+) -> list[str]:
+    """A vision tower stays float unless the rule spells its name, or matches nothing but towers."""
+    towers = getattr(model, "towers", ())
+    if not any(path.partition(".")[0] not in towers and rule.matches(path, ops[path]) for path in ops):
+        return paths
+    spared = [name for name in towers if name not in rule.module_path]
+    return [path for path in paths if path.partition(".")[0] not in spared]
 
 
 def _why(rule: Rule, ops: Mapping[str, tuple[str, ...]], others: list[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tpu_models.cli.generate import opening, show
+from tpu_models.cli.generate import Images, Videos, check_files, opening, show, user_message
 from tpu_models.cli.options import DEFAULT_MODEL, EngineFlags, Model, SamplingFlags
 from weight_mapping.errors import InputError
 
@@ -16,14 +16,17 @@ def chat(
     sampling: SamplingFlags,
     model: Model = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Images = None,
+    video: Videos = None,
 ) -> None:
-    """A conversation in the terminal."""
+    """A conversation in the terminal. Images and videos go with the first message."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (gives `input` editing and history)
 
+    check_files(image, video)
     sampling.params()
     llm, messages = engine.open(model), opening(system)
-    llm._render([*messages, {"role": "user", "content": "Hello"}])  # Fails now if the model cannot chat.
+    llm._render([*messages, user_message("Hello", image, video)])  # Fails now if the model cannot chat.
     print("Ctrl-C stops an answer, /reset starts anew, and /exit or Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
@@ -35,7 +38,8 @@ def chat(
         if line == "/reset":
             messages = opening(system)
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            files = (image, video) if messages == opening(system) else ()
+            asked = [*messages, user_message(line, *files)]
             try:
                 messages = [
                     *asked,

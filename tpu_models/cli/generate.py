@@ -10,6 +10,9 @@ import typer
 from tpu_models.cli.options import DEFAULT_MODEL, EngineFlags, Model, SamplingFlags
 from weight_mapping.errors import InputError
 
+Images = Annotated[list[str] | None, typer.Option("--image", help="An image's file. May be repeated.")]
+Videos = Annotated[list[str] | None, typer.Option("--video", help="A video's file. May be repeated.")]
+
 
 def generate(
     engine: EngineFlags,
@@ -21,6 +24,8 @@ def generate(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Images = None,
+    video: Videos = None,
 ) -> None:
     """Stream the answer to a prompt, or answer a file of prompts in one batch."""
     from tpu_models.cli.prompt_files import read_prompts, read_stdin
@@ -32,6 +37,11 @@ def generate(
     given = read_prompts(prompts) if prompts is not None else [read_stdin() if prompt == "-" else prompt]
     if given == [""]:
         raise InputError("The prompt is empty.")
+    if (image or video) and not all(isinstance(each, str) for each in given):
+        raise InputError(
+            "--image and --video go with prompts that are text. A conversation has its own parts."
+        )
+    check_files(image, video)
     sampling.params()
     llm = engine.open(model)
     if (
@@ -44,8 +54,10 @@ def generate(
         raw = True
 
     def prepared(each: Any) -> Any:
-        if isinstance(each, str) and not raw:
-            each = [*opening(system), {"role": "user", "content": each}]
+        if isinstance(each, str) and raw:
+            return {"prompt": each, "multi_modal_data": {"image": image, "video": video}}
+        if isinstance(each, str):
+            each = [*opening(system), user_message(each, image, video)]
         return llm._render(each, add_generation_prompt=True) if isinstance(each, list) else each
 
     if prompts is None:
@@ -61,6 +73,22 @@ def generate(
 
 def opening(system: str | None) -> list[dict[str, Any]]:
     return [{"role": "system", "content": system}] if system else []
+
+
+def user_message(
+    text: str, images: list[str] | None = None, videos: list[str] | None = None
+) -> dict[str, Any]:
+    files = {"image": images or (), "video": videos or ()}
+    parts = [{"type": kind, kind: path} for kind, paths in files.items() for path in paths]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
+
+
+def check_files(images: list[str] | None, videos: list[str] | None = None) -> None:
+    """A mistyped path fails now, not after the model has loaded."""
+    from tpu_models.media.sources import open_file
+
+    for path in (*(images or ()), *(videos or ())):
+        open_file(path).close()
 
 
 def show(deltas: Any) -> str:

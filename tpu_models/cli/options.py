@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -37,6 +38,10 @@ class EngineFlags:
     calibration: Annotated[str | None, _model("A text file that GPTQ tunes the recipe on.")] = None
     weights: Annotated[str, _model("checkpoint, or random, which needs config.json alone.")] = "checkpoint"
     revision: Annotated[str | None, _model("A branch, tag or commit on the hub.")] = None
+    language_model_only: Annotated[bool, _model("Leave out vision.", "--language-model-only")] = False
+    mm_processor_kwargs: Annotated[
+        str | None, _model('Settings for images and video, as JSON: {"max_pixels": 1000000}.')
+    ] = None
     tokenizer: Annotated[str | None, _model("Where to take the tokenizer from, if not the model.")] = None
     mesh: Annotated[str | None, _engine("Mesh sizes, such as expert=2,model=4.")] = None
     tensor_parallel_size: Annotated[int | None, _engine("Short for --mesh model=N.")] = None
@@ -47,12 +52,17 @@ class EngineFlags:
     num_blocks: Annotated[int | None, _engine("Pages per layer; by default from free memory.")] = None
     kv_cache_dtype: Annotated[str, _engine("auto, int8 or fp8.")] = "auto"
     enable_prefix_caching: Annotated[bool, _engine("Reuse the pages of prompts that begin alike.")] = True
+    speculative_config: Annotated[
+        str | None, _engine("ngram, an Eagle3 draft's folder or hub id, or the settings as JSON.")
+    ] = None
     backend: Annotated[str, _engine("auto, or xla for no native kernels.")] = "auto"
 
     def open(self, source: str, **changes: Any) -> "LLM":
         from tpu_models.engine.llm import LLM
 
-        return LLM(source, **asdict(self) | {"mesh": parse_mesh(self.mesh)} | changes)
+        parsed = {"mesh": parse_mesh(self.mesh), "mm_processor_kwargs": parse_json(self.mm_processor_kwargs)}
+        parsed["speculative_config"] = _speculation(self.speculative_config)
+        return LLM(source, **asdict(self) | parsed | changes)
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,19 @@ def parse_mesh(text: str | None) -> dict[str, int] | None:
         return {name.strip(): int(size) for name, size in (part.split("=") for part in text.split(","))}
     except ValueError:
         raise ConfigError(f"--mesh takes sizes such as expert=2,model=4, not {text!r}.") from None
+
+
+def parse_json(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{text!r:.80} is not JSON: {error}.") from None
+
+
+def _speculation(text: str | None) -> Any:
+    if text is None or text.lstrip().startswith("{"):
+        return parse_json(text)
+    return {"method": text} if text in ("ngram", "eagle3") else {"model": text}
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,6 +11,8 @@ from weight_mapping.errors import InputError
 Prompt = str | Mapping[str, Any] | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
+_MEDIA_PARTS = ("image_url", "image", "image_pil", "video_url", "video")
+
 
 def as_prompts(prompts: Any) -> list[Any]:
     """One prompt, or several, as a list."""
@@ -30,10 +32,8 @@ def split_prompt(prompt: Any) -> tuple[str | None, Any]:
         return prompt, None
     if not isinstance(prompt, Mapping):
         return None, prompt
-    if prompt.get("multi_modal_data"):
-        raise InputError("This model takes text only, and the prompt has `multi_modal_data`.")
     text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
-    known = set(prompt) <= {"prompt", "prompt_token_ids", "multi_modal_data"}
+    known = set(prompt) <= {"prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs"}
     if not known or not (isinstance(text, str) or (text is None and tokens is not None)):
         raise InputError(
             f"A prompt's dict needs a string `prompt` or `prompt_token_ids`; it has {list(prompt)}."
@@ -59,26 +59,49 @@ def checked_tokens(tokens: Any, vocab_size: int, most: int) -> list[int]:
     return ids.tolist()
 
 
-def checked_conversation(messages: Any) -> list[dict[str, Any]]:
-    """With each content as one string, which is what text models' templates expect."""
+def checked_conversation(
+    messages: Any, *, join: bool = True
+) -> tuple[list[dict[str, Any]], dict[str, list[Any]]]:
+    """The messages as templates take them, and the `multi_modal_data` of their parts, not yet read.
+
+    With `join`, a content that is all text becomes one string, which is what text models' templates expect.
+    """
     if not is_conversation(messages):
         raise InputError("A conversation is a list of messages, such as [{'role': 'user', 'content': 'Hi'}].")
-    return [_checked_message(message) for message in messages]
+    media: dict[str, list[Any]] = {}
+    return [_checked_message(message, media, join) for message in messages], media
 
 
-def _checked_message(message: Any) -> dict[str, Any]:
+def _checked_message(message: Any, media: dict[str, list[Any]], join: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"A message needs a `role`: {message!r:.80}.")
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
     if isinstance(content, list | tuple):
-        for part in content:
-            if not (
-                isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-            ):
-                raise InputError(f"This model takes only parts of type `text`, not {part!r:.80}.")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
+        content = [_checked_part(part, media) for part in content]
+        if (join or message["role"] == "tool") and all(part["type"] == "text" for part in content):
+            content = "\n".join(part["text"] for part in content)
+    elif not isinstance(content, str):
         raise InputError(f"A message's `content` is a string or a list of parts: {message!r:.80}.")
     return {**message, "content": content}
+
+
+def _checked_part(part: Any, media: dict[str, list[Any]]) -> dict[str, Any]:
+    """OpenAI's, vLLM's and transformers' spellings of an image or a video all become `{"type": kind}`."""
+    name = part.get("type") if isinstance(part, Mapping) else None
+    if name == "text" and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    if name not in _MEDIA_PARTS:
+        raise InputError(
+            f"A part has the type `text` and a string, or one of {', '.join(_MEDIA_PARTS)}: {part!r:.80}."
+        )
+    source = next((part[key] for key in (name, "url", "path") if part.get(key) is not None), None)
+    source = source.get("url") if isinstance(source, Mapping) else source
+    if source is None:
+        raise InputError(f"A part of type `{name}` needs its data under `{name}`: {part!r:.80}.")
+    kind = name.partition("_")[0]
+    if kind == "video" and isinstance(source, list):  # Its frames, even if they are paths.
+        source = (source, {"fps": part.get("fps")})
+    media.setdefault(kind, []).append(source)
+    return {"type": kind}

@@ -35,7 +35,8 @@ def _prompts(llm: LLM, batch: int, length: int, new_tokens: int) -> np.ndarray:
         raise ConfigError(
             f"{length} + {new_tokens} tokens exceed `max_model_len`, which is {llm.max_model_len}."
         )
-    return _random.integers(llm._engine.runner.vocab_size, size=(batch, length))
+    text = np.setdiff1d(np.arange(llm._engine.runner.vocab_size), llm._attacher.reserved())
+    return _random.choice(text, size=(batch, length))
 
 
 def _seconds(llm: LLM, prompts: np.ndarray, temperature: float = 0, **sampling: Any) -> float:

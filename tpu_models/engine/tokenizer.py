@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from weight_mapping.errors import CheckpointError, InputError
+from weight_mapping.files import read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CHARACTERS_PER_TOKEN = 128
 """A text with more than this for each token of the context is refused without being tokenized."""
+_PROBE = "Is this shown?"
 
 
 class Tokenizer:
@@ -19,6 +22,7 @@ class Tokenizer:
     def __init__(self, folder: Path | None) -> None:
         self.exists = folder is not None and any((folder / name).is_file() for name in _FILES)
         self.spell = functools.cache(self._spell)
+        self._wants_parts = functools.lru_cache(16)(self._probe)
         if self.exists:
             pool = ThreadPoolExecutor(1)
             self._loading = pool.submit(_load, folder)
@@ -61,12 +65,46 @@ class Tokenizer:
                 "This model has no chat template. Use `generate` (--raw), or pass `chat_template=`."
             )
         try:
+            if self._wants_parts(options.get("chat_template")):
+                messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
             return self.loaded.apply_chat_template(messages, tokenize=False, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template refused the conversation: {error}") from None
 
+    def special_id(self, token: str) -> int | None:
+        return self._added.get(token) if self.exists else None
+
+    def defuse(self, text: str) -> str:
+        """The text with a space inside each special token, which then is plain text too."""
+        for token in self.loaded.added_tokens_decoder.values():
+            if token.special and token.content[1:]:
+                text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+        return text
+
+    @functools.cached_property
+    def _added(self) -> dict[str, int]:
+        return self.loaded.get_added_vocab()
+
+    def _probe(self, template: str | None) -> bool:
+        """Whether the template reads only lists of parts. Such a one drops a string in silence."""
+        import jinja2
+
+        def shows(content: Any) -> bool:
+            with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
+                messages = [{"role": "user", "content": content}]
+                return _PROBE in self.loaded.apply_chat_template(
+                    messages, chat_template=template, tokenize=False
+                )
+            return False
+
+        return not shows(_PROBE) and shows(_as_parts(_PROBE))
+
     def _spell(self, token: int) -> str | None:
         return self.decoder(False)([token]) if self.exists else None
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _load(folder: Path) -> Any:
@@ -77,6 +115,12 @@ def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # tokenizers raises bare Exceptions.
         raise CheckpointError(f"The tokenizer in {folder} cannot be read: {error}") from error
+    # A processor's template shows images, where the tokenizer's own may not.
+    if (folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
+        tokenizer.chat_template = (
+            read_json(folder / "chat_template.json").get("chat_template") or tokenizer.chat_template
+        )
+    return tokenizer

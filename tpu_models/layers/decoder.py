@@ -1,6 +1,6 @@
 """The decoder: a stack of blocks between an embedding and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +37,8 @@ class Block(nnx.Module):
 class CausalLM(nnx.Module):
     origin: Any = None
     """Where the loader found the model."""
+    towers: tuple[str, ...] = ()
+    """The attributes that hold its encoders."""
 
     def __init__(self, config: DecoderConfig, init: Init, layers: Sequence[Block]) -> None:
         self.config = config
@@ -53,15 +55,14 @@ class CausalLM(nnx.Module):
         *,
         position_ids: Any = None,
         segment_ids: Any = None,
-        mm_token_type_ids: Any = None,
-        token_type_ids: Any = None,
+        **others: Any,
     ) -> jax.Array:
         """Float32 logits `[B, T, vocab]` for integer tokens `[B, T]`.
 
         `attention_mask` is zero at padding. Tokens with different `segment_ids` do not see each other, which
         packs several sequences in a row. Token types are accepted because processors return them.
         """
-        tokens = self._checked(input_ids, attention_mask=attention_mask, segment_ids=segment_ids)
+        tokens = self._checked(input_ids, others, attention_mask=attention_mask, segment_ids=segment_ids)
         pass_ = DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids)
         return self.logits(self.decode(self.embed(tokens), pass_))
 
@@ -81,7 +82,12 @@ class CausalLM(nnx.Module):
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.self_attn.cache for layer in self.layers)
 
-    def _checked(self, input_ids: Any, **alike: Any) -> jax.Array:
+    def _checked(self, input_ids: Any, others: Mapping[str, Any], **alike: Any) -> jax.Array:
+        for name, value in others.items():
+            if value is not None and name not in ("mm_token_type_ids", "token_type_ids"):
+                raise InputError(
+                    f"This model takes no `{name}`{'' if self.towers else ': it reads text only'}."
+                )
         tokens = input_ids if isinstance(input_ids, jax.Array) else np.asarray(input_ids)
         if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise InputError(

@@ -17,7 +17,7 @@ Positive = Annotated[float, math.ulp(0), math.inf]
 
 
 def read(cls: type[T], values: Mapping[str, Any], **given: Any) -> T:
-    """An instance of `cls` from the keys that name its fields. A null is the default unless None is allowed."""
+    """An instance of `cls` from the keys that name its fields. A null is the default, or None if allowed."""
     hints = typing.get_type_hints(cls, include_extras=True)
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         name, hint = field.name, hints[field.name]
@@ -30,6 +30,13 @@ def read(cls: type[T], values: Mapping[str, Any], **given: Any) -> T:
         elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
             raise ConfigError(f"The config needs a value for `{name}`.")
     return cls(**given)
+
+
+def section(values: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
+    """A nested object, if there is one."""
+    if not isinstance(found := values.get(name), Mapping | None):
+        raise ConfigError(f"The config has {found!r:.80} in `{name}`, which must be an object.")
+    return found
 
 
 def _check(name: str, value: Any, hint: Any) -> Any:

@@ -20,3 +20,13 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return (unit_rms(x, self.eps) * self.weight[...]).astype(x.dtype)
+
+
+class LayerNorm(RMSNorm):
+    def __init__(self, init: Init, width: int, eps: float) -> None:
+        super().__init__(init, width, eps)
+        self.bias = init((width,), Spec((None,), "zeros"))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        centred = x.astype(jnp.float32) - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
+        return (unit_rms(centred, self.eps) * self.weight[...] + self.bias[...]).astype(x.dtype)

@@ -36,7 +36,9 @@ class Rope:
 
 def rotate(x: jax.Array, angles: jax.Array, amplitude: float = 1.0, *, adjacent: bool = False) -> jax.Array:
     """Turn the pairs of the last axis by `angles`, which is half as long."""
-    cos, sin = jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude
+    # XLA computes a complex exponential once, where it would repeat a sine for every head and layer.
+    turn = jnp.exp(jax.lax.complex(jnp.zeros_like(angles), angles))
+    cos, sin = turn.real * amplitude, turn.imag * amplitude
     a, b = (x[..., ::2], x[..., 1::2]) if adjacent else jnp.split(x, 2, axis=-1)
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if adjacent else -2)
     return turned.reshape(x.shape).astype(x.dtype)
@@ -114,11 +116,25 @@ _TYPES: dict[str, type[Rope]] = {
 }
 
 
-def read_rope(config: Mapping[str, Any], theta: float, context: int) -> Rope:
-    """From `rope_parameters`, or from `rope_theta` and `rope_scaling`. `theta` is the model's default."""
+def rope_settings(config: Mapping[str, Any], plain: str = "default") -> dict[str, Any]:
+    """`rope_scaling` or `rope_parameters`. `plain` is an architecture's own name for the unscaled type."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, Mapping) or any(isinstance(value, Mapping) for value in given.values()):
         raise ConfigError(f"The config's RoPE settings must be one flat object, not {given!r:.80}.")
+    return {key: "default" if value == plain else value for key, value in given.items()}
+
+
+def read_axial_rope(config: Mapping[str, Any]) -> Rope:
+    """A vision tower's, which is never scaled."""
+    rope = read_rope({**config, "rope_scaling": rope_settings(config, plain="axial")}, 10_000.0, 1)
+    if type(rope) is not Rope:
+        raise ConfigError("A vision tower's RoPE cannot be scaled.")
+    return rope
+
+
+def read_rope(config: Mapping[str, Any], theta: float, context: int) -> Rope:
+    """From `rope_parameters`, or from `rope_theta` and `rope_scaling`. `theta` is the model's default."""
+    given = rope_settings(config)
     original = "original_max_position_embeddings"
     values = {"rope_theta": config.get("rope_theta") or theta, original: context}
     values |= {key: value for key, value in given.items() if value is not None}

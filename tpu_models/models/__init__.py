@@ -9,11 +9,12 @@ from tpu_models.models.gpt_oss import GPT_OSS
 from tpu_models.models.llama import LLAMA
 from tpu_models.models.llama4 import LLAMA4
 from tpu_models.models.qwen2 import QWEN2
+from tpu_models.models.qwen2_5_vl import QWEN2_5_VL
 from tpu_models.models.qwen3 import QWEN3
 from tpu_models.models.qwen3_moe import QWEN3_MOE
 from weight_mapping.errors import ConfigError
 
-_KNOWN = [LLAMA, LLAMA4, QWEN2, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS]
+_KNOWN = [LLAMA, LLAMA4, QWEN2, QWEN2_5_VL, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS]
 
 
 def register(architecture: Architecture) -> Architecture:

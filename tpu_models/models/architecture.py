@@ -53,8 +53,8 @@ class Architecture:
     build: Callable[[Any, Init], CausalLM]
     rules: Rules | Callable[[Any], Rules]
     """Names in rules have no prefix. A function of the config may stand in for the rules."""
-    prefixes: tuple[tuple[str, str], ...] = (("model.", ""), ("", ""))
-    """What a checkpoint may put before the decoder's tensors, and before `lm_head`."""
+    prefixes: tuple[Mapping[str, str], ...] = ({"": "model.", "lm_head.": ""}, {"": ""})
+    """For each dialect: what it puts before a name, by the longest start of the name that it lists."""
 
     def create(self, config: Mapping[str, Any], dtype: jax.typing.DTypeLike) -> CausalLM:
         """The abstract model that a config.json describes."""

@@ -1,7 +1,7 @@
-"""The text decoder of Llama 4: Scout, Maverick and the dense form."""
+"""Llama 4: Scout, Maverick, and the dense form that Llama Guard 4 has."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import jax
@@ -21,9 +21,10 @@ from tpu_models.layers import (
     Reach,
     Router,
 )
-from tpu_models.layers.fields import Count, Positive, Size
+from tpu_models.layers.fields import Count, Positive, Size, section
 from tpu_models.layers.norm import unit_rms
-from tpu_models.models.architecture import ATTENTION, DECODER, Architecture
+from tpu_models.models.architecture import ATTENTION, DECODER, Architecture, Rules
+from tpu_models.models.llama4_vision import TOWER_RULES, Llama4WithVision, Tower, TowerConfig
 from weight_mapping import Ignore, Rule
 
 
@@ -48,12 +49,15 @@ class Llama4Config(DecoderConfig):
     attn_temperature_tuning: bool = True
     floor_scale: Positive = 8192
     attn_scale: float = 0.1
+    vision: TowerConfig | None = None
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
-        text = values.get("text_config") or values
-        cls.require(isinstance(text, Mapping), "`text_config` must be an object")
-        return super().read(text)
+        config = super().read(section(values, "text_config") or values)
+        tower = section(values, "vision_config")
+        if tower is None or values.get("architectures") == ["Llama4ForCausalLM"]:
+            return config
+        return replace(config, vision=TowerConfig.read(tower, values))
 
     def check(self) -> None:
         super().check()
@@ -125,10 +129,13 @@ def build(config: Llama4Config, init: Init) -> CausalLM:
         mlp = Llama4Moe(config, init) if sparse else GatedMLP(config, init, config.intermediate_size_mlp)
         return Block(config, init, Llama4Attention(config, init, index), mlp, mlp_name="feed_forward")
 
-    return CausalLM(config, init, [block(index) for index in range(config.num_hidden_layers)])
+    layers = [block(index) for index in range(config.num_hidden_layers)]
+    if config.vision is None:
+        return CausalLM(config, init, layers)
+    return Llama4WithVision(config, init, layers, Tower(config.vision, init))
 
 
-RULES = (
+RULES: Rules = (
     *DECODER,
     *ATTENTION,
     Rule("{L}.feed_forward.{p:gate|up|down}_proj.weight"),
@@ -146,12 +153,15 @@ RULES = (
         to="{L}.feed_forward.experts.{p}_proj.weight",
         layout="out in -> expert in out",
     ),
-    Ignore(r"(vision_model|multi_modal_projector)\..*", why="the vision tower; only text is supported"),
 )
+_UNSEEN = (Ignore(r"(vision_model|multi_modal_projector)\..*", why="the config describes no vision tower"),)
 LLAMA4 = Architecture(
     ("Llama4ForConditionalGeneration", "Llama4ForCausalLM", "llama4", "llama4_text"),
     Llama4Config,
     build,
-    RULES,
-    prefixes=(("model.", ""), ("language_model.model.", "language_model.")),
+    lambda config: (*RULES, *(TOWER_RULES if config.vision else _UNSEEN)),
+    prefixes=tuple(
+        {"": f"{outer}model.", "lm_head.": outer, "vision_model.": "", "multi_modal_projector.": ""}
+        for outer in ("", "language_model.")
+    ),
 )

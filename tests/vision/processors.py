@@ -1,0 +1,92 @@
+"""What transformers' processors return.
+
+Only Qwen's image processor runs without torchvision. The others' steps are spelled out here in plain torch
+and Pillow; test_processors.py holds our code against the real ones too, where torchvision is installed.
+"""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tests.vision import tiny
+
+
+def qwen_images(images, **settings):
+    from transformers import Qwen2VLImageProcessorPil
+
+    return Qwen2VLImageProcessorPil(**tiny.PREPROCESSORS["qwen"] | settings)(images, return_tensors="np")
+
+
+def qwen_video(frames):
+    """Each frame as an image, whose two equal steps in time give way to those of a pair of frames."""
+    done = [qwen_images([frame]) for frame in [*frames, *frames[len(frames) - len(frames) % 2 :]]]
+    single = [each["pixel_values"].reshape(-1, 3, 2, 16)[:, :, 0] for each in done]
+    pairs = [np.stack(pair, axis=2).reshape(-1, 96) for pair in zip(single[::2], single[1::2], strict=True)]
+    return np.concatenate(pairs), [len(pairs), *done[0]["image_grid_thw"][0, 1:]]
+
+
+def qwen_inputs(texts, images=(), videos=(), rates=()):
+    inputs = dict(qwen_images(list(images))) if images else {}
+    if videos:
+        pixels, grids = zip(*map(qwen_video, videos), strict=True)
+        inputs |= {"pixel_values_videos": np.concatenate(pixels), "video_grid_thw": np.array(grids)}
+        inputs["second_per_grid_ts"] = 2 / np.array(rates, np.float32)
+    for kind in ("image", "video"):
+        pad = f"<|{kind}_pad|>"
+        texts = replaced(
+            texts, pad, [pad * (grid.prod() // 4) for grid in inputs.get(f"{kind}_grid_thw", ())]
+        )
+    ids = (inputs := inputs | tokenized(texts))["input_ids"]
+    return inputs | {
+        "mm_token_type_ids": (ids == tiny.IDS["<|image_pad|>"]) + 2 * (ids == tiny.IDS["<|video_pad|>"])
+    }
+
+
+def llama4_tiles(image, tile=24, most=6):
+    """`[tiles, 3, tile, tile]`, and the canvas in tiles."""
+    height, width = image.height, image.width
+    options = [(min(h * tile / height, w * tile / width), h, w) for h in range(1, most + 1) for w in range(1, most + 1) if h * w <= most]  # fmt: skip # noqa: E501
+    _, down, across = min(options, key=lambda o: (o[0] < 1, o[0] if o[0] >= 1 else -o[0], o[1] * o[2]))
+    box = min(max(height, tile), down * tile), min(max(width, tile), across * tile)
+    scale = min(box[0] / height, box[1] / width)
+    size = (box[1], int(height * scale)) if scale < box[0] / height else (int(width * scale), box[0])
+    canvas = Image.new("RGB", (across * tile, down * tile))
+    canvas.paste(image.resize([max(1, side) for side in size], Image.Resampling.BILINEAR))
+    tiles = [
+        canvas.crop((x * tile, y * tile, (x + 1) * tile, (y + 1) * tile)) for y, x in np.ndindex(down, across)
+    ]
+    if tiles[1:]:
+        tiles.append(image.resize((tile, tile), Image.Resampling.BILINEAR))
+    pixels = torch.tensor(np.stack(tiles)).permute(0, 3, 1, 2).to(torch.bfloat16) * (1 / 255)
+    return ((pixels - 0.5) / 0.5).float().numpy(), (down, across)
+
+
+def llama4_inputs(texts, images=(), **options):
+    done, tile = [llama4_tiles(image) for image in images], "<|patch|>" * 9
+    layouts = [
+        ("<|tile_x_separator|>".join([tile] * across) + "<|tile_y_separator|>") * down * (down * across > 1)
+        for _, (down, across) in done
+    ]
+    texts = replaced(
+        texts, "<|image|>", [f"<|image_start|>{each}<|image|>{tile}<|image_end|>" for each in layouts]
+    )
+    pixels = {"pixel_values": np.concatenate([tiles for tiles, _ in done])} if images else {}
+    return tokenized(texts, **options) | pixels
+
+
+INPUTS = {"qwen": qwen_inputs, "llama4": llama4_inputs}
+
+
+def replaced(texts, mark, layouts):
+    return "\0".join(texts).replace(mark, "{}").format(*layouts).split("\0")
+
+
+def tokenized(texts, **options):
+    """Padded on the left."""
+    rows = [tiny.tokenizer().encode(text, **options) for text in texts]
+    length = max(map(len, rows))
+    ids = np.array([[0] * (length - len(row)) + row for row in rows])
+    return {
+        "input_ids": ids,
+        "attention_mask": (np.arange(length)[::-1] < [[len(row)] for row in rows]).astype(int),
+    }

@@ -1,0 +1,89 @@
+"""Runs a model's tower, apart from its step, and keeps the rows that it gives."""
+
+import functools
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from tpu_models.engine.attachments import Piece
+from tpu_models.engine.batches import Placed
+from tpu_models.engine.step import Batch
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.sharding import named
+
+if TYPE_CHECKING:
+    from tpu_models.media.processor import Processor
+
+CACHE_BYTES = 256 * 2**20
+
+
+@functools.lru_cache(maxsize=16)
+def encoder_program(structure: Any, mesh: Mesh | None) -> Any:
+    """(weights, *inputs) -> rows, with the model as the flat list of its arrays."""
+
+    def encode(weights: list[Any], *inputs: jax.Array) -> jax.Array:
+        rows = jax.tree.unflatten(structure, weights).encode(*inputs)
+        return rows if mesh is None else jax.lax.with_sharding_constraint(rows, named(mesh, (), ()))
+
+    return jax.jit(encode)
+
+
+class Encoder:
+    """A piece is encoded when a step first needs its rows, so what the prefix cache holds is never encoded.
+
+    Rows stay on the host, where cutting them to a chunk compiles nothing.
+    """
+
+    def __init__(self, model: CausalLM, processor: "Processor", mesh: Mesh | None) -> None:
+        self._program, self._processor = encoder_program(jax.tree.structure(model), mesh), processor
+        self._width, self._dtype = model.config.hidden_size, model.embed_tokens.dtype
+        self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
+        self.encoded = 0
+
+    def forget(self) -> None:
+        self._cache.clear()
+
+    def fill(self, weights: list[Any], batch: Batch, placed: Placed) -> Batch:
+        """The batch with its attachments' rows and positions. With no rows it keeps the shapes of text."""
+        spans = [(row, work, attached) for row, work in placed if (attached := work.request.attachments)]
+        if any(attached.within(work.start, work.end) for _, work, attached in spans):
+            batch = self.blank(batch)
+        for row, (_, start, end), attached in spans:
+            positions = attached.rotary(start, end)
+            batch.positions[row : row + end - start] = (
+                positions if batch.positions.ndim > 1 else positions[:, 0]
+            )
+            for piece in attached.within(start, end):
+                first, last = max(start, piece.start), min(end, piece.end)
+                rows = slice(row + first - start, row + last - start)
+                batch.tokens[rows] = -1
+                batch.features[rows] = self._rows(weights, piece)[first - piece.start : last - piece.start]
+        return batch
+
+    def blank(self, batch: Batch) -> Batch:
+        """The batch in the shapes that it has with attachments."""
+        axes = self._processor.axes
+        return batch._replace(
+            positions=batch.positions[:, None].repeat(axes, axis=1) if axes > 1 else batch.positions,
+            features=np.zeros((len(batch.tokens), self._width), self._dtype),
+        )
+
+    def warmup(self, weights: list[Any], room: int) -> None:
+        """Compiles without running: the largest buckets take minutes on a CPU."""
+        for inputs in self._processor.shapes(room):
+            self._program.lower(weights, *inputs).compile()
+
+    def _rows(self, weights: list[Any], piece: Piece) -> np.ndarray:
+        cache = self._cache
+        if piece.key not in cache:
+            rows = self._program(weights, *self._processor.inputs(piece.kind, piece.pixels))
+            rows, self.encoded = np.asarray(rows)[: piece.end - piece.start].copy(), self.encoded + 1
+            held = rows.nbytes + sum(old.nbytes for old in cache.values())
+            while cache and held > CACHE_BYTES:
+                held -= cache.popitem(last=False)[1].nbytes
+            cache[piece.key] = rows
+        cache.move_to_end(piece.key)
+        return cache[piece.key]
