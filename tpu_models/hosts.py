@@ -1,6 +1,6 @@
 """Many hosts, on JAX's multi-process runtime. Each runs the same script, and the first one decides.
 
-Every function here is collective: all hosts must call it, in the same order. On one host none costs anything.
+`lead` and `broadcast` are collective: all hosts must call them, in the same order.
 """
 
 import functools
@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
 
 from weight_mapping.errors import ConfigError
 
@@ -33,28 +34,13 @@ def lead(value: T, mesh: Mesh | None) -> T:
 
 def broadcast(value: T) -> T:
     """The first host's value. It is pickled: the hosts of one job trust each other."""
-    leads = jax.process_index() == 0
-    data = np.frombuffer(pickle.dumps(value) if leads else b"", np.uint8)
-    (size,) = merge(np.array([len(data)], np.int64))
-    received = merge(data if leads else np.zeros(size, np.uint8))
-    return value if leads else pickle.loads(received.tobytes())
-
-
-def merge(part: np.ndarray) -> np.ndarray:
-    """Lay the hosts' arrays over each other. Each byte must be zero on all hosts but one."""
     _end_together()
-    # Powers of two, so that few sizes compile.
-    words = np.zeros(1 << max(10, (part.nbytes // 4).bit_length()), np.uint32)
-    words.view(np.uint8)[: part.nbytes] = part.ravel().view(np.uint8)
-    firsts = {device.process_index: device for device in reversed(jax.devices())}
-    mesh = Mesh(np.array([firsts[host] for host in sorted(firsts)]), ("host",))
-    stacked = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("host")), words[None])
-    total = jax.jit(_add_up, out_shardings=NamedSharding(mesh, PartitionSpec()))(stacked)
-    return np.asarray(total).view(np.uint8)[: part.nbytes].view(part.dtype).reshape(part.shape)
-
-
-def _add_up(stacked: jax.Array) -> jax.Array:
-    return stacked.sum(0, dtype=stacked.dtype)
+    data = pickle.dumps(value) if jax.process_index() == 0 else b""
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+    # Padded to a power of two, so that few sizes compile.
+    words = np.frombuffer(data.ljust(1 << max(10, size.bit_length()), b"\0"), np.uint32)
+    received = multihost_utils.broadcast_one_to_all(words)
+    return value if data else pickle.loads(np.asarray(received).tobytes())
 
 
 @functools.cache
@@ -65,12 +51,8 @@ def _end_together() -> None:
 
     def leave(*exception: Any) -> None:
         report(*exception)
-        abandon(1)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
 
     sys.excepthook = leave
-
-
-def abandon(status: int) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)

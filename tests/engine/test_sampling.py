@@ -24,7 +24,7 @@ def draw(logits, seeds, steps, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0):
     rows = len(seeds)
     floats = (np.full(rows, value, np.float32) for value in (temperature, top_p, min_p))
     keys = np.stack([np.zeros(rows), seeds], axis=1).astype(np.uint32)
-    settings = sampling.Settings(*floats, np.full(rows, top_k, np.int32), keys, np.uint32(steps))
+    settings = sampling.Filters(*floats, np.full(rows, top_k, np.int32), keys, np.uint32(steps))
     return np.asarray(sampling.sample(np.broadcast_to(logits, (rows, VOCAB)), settings))
 
 

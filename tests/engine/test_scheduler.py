@@ -25,11 +25,11 @@ def visible(reach, position):
 
 
 class Simulation:
-    def __init__(self, reaches, pages, size, slots, budget, length, caching=True):
+    def __init__(self, reaches, pages, size, slots, budget, length, caching=True, drafts=0):
         self.layout, self.size, self.memory = Layout.of([CacheSpec(STORES, r) for r in reaches]), size, {}
         self.pages = PageTables(self.layout, pages, size, slots, length, caching)
         self.scheduler, self.length = Scheduler(self.pages, slots, budget, Counter()), length
-        self.computed = 0
+        self.computed, self.drafts, self.rng = 0, drafts, random.Random(0)
 
     def add(self, prompt, **params):
         request = Request(prompt, SamplingParams(**params), max_length=self.length)
@@ -44,21 +44,30 @@ class Simulation:
             if check:
                 self.attend(plan.tables[:, work.request.slot], *work)
             if work.samples:
-                result.tokens[work.request] = next_token(work.request.tokens)
+                self.verify(work, result)
         self.scheduler.commit(plan, result)
 
+    def verify(self, work, result):
+        request, sampled = work.request, []
+        while len(sampled) <= work.drafted and sampled == request.drafts[: len(sampled)]:
+            sampled.append(next_token(request.tokens + sampled))
+        result.tokens[request] = sampled
+        result.drafts[request] = self.rng.choices(range(3), k=self.rng.randint(0, self.drafts))
+
     def attend(self, tables, request, start, end):
+        tokens = request.tokens + request.drafts
         for group, (spec, table) in enumerate(zip(self.layout.groups, tables, strict=True)):
             for position in range(start, end):
                 self.memory[table[position // self.size], position % self.size] = (
                     group,
-                    request.tokens[: position + 1],
+                    tokens[: position + 1],
                 )
             seen = range(visible(spec.reach, start).start, end)
             for position in seen:
                 held = self.memory[table[position // self.size], position % self.size]
-                assert held == (group, request.tokens[: position + 1])
-            assert set(table.nonzero()[0]) == {position // self.size for position in seen}
+                assert held == (group, tokens[: position + 1])
+            assert table.nonzero()[0].min() == seen[0] // self.size
+            assert table.nonzero()[0].max() <= (end - 1 + self.drafts) // self.size
 
     def finish(self, check=True):
         while self.scheduler.running or self.scheduler.waiting:
@@ -74,7 +83,7 @@ def test_any_traffic_reads_its_own_prefix_and_returns_every_page(seed):
     least = Layout.of([CacheSpec(STORES, reach) for reach in reaches]).most_pages(length, size, budget)
     pages = least + rng.choice([0, 0, 3, 50])
     world = Simulation(
-        reaches, pages, size, rng.randint(1, min(5, budget)), budget, length, rng.random() < 0.8
+        reaches, pages, size, rng.randint(1, min(5, budget)), budget, length, rng.random() < 0.8, seed % 4
     )
     stems, requests = [rng.choices(range(3), k=30) for _ in range(2)], []
     for _ in range(14):

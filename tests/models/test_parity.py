@@ -1,5 +1,6 @@
 """The parity suite: every entry of `FAMILIES` against transformers, dense and paged."""
 
+import copy
 import functools
 
 import jax
@@ -12,9 +13,7 @@ from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, ref
 from tpu_models.engine.scoring import log_probs
 from tpu_models.kernels import cpu
 
-pytestmark = pytest.mark.parametrize("name", FAMILIES)
 native = pytest.mark.skipif(not cpu.available(), reason="the native kernels are not built")
-BACKENDS = ["xla", pytest.param("cpu", marks=native)]
 
 LENGTH = 40  # Beyond every family's window, chunk and original RoPE length.
 SMALL = {
@@ -28,11 +27,18 @@ SMALL = {
 forward = jax.jit(lambda model, tokens, **inputs: model(tokens, **inputs))
 
 
+def every_family(*quick):
+    """Those that are named run in the quick lane, and the others in the slow one."""
+    marked = (pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in FAMILIES)
+    return pytest.mark.parametrize("name", list(marked))
+
+
 @functools.cache
 def model_of(name):
     return tm.load(checkpoint(name))
 
 
+@every_family(*FAMILIES)
 def test_logits_equal_transformers_with_padding_on_either_side(name):
     tokens, mask = random_tokens(3, LENGTH), np.ones((3, LENGTH), int)
     mask[1, :7] = mask[2, -9:] = 0
@@ -43,10 +49,9 @@ def test_logits_equal_transformers_with_padding_on_either_side(name):
     assert tm.count_parameters(model_of(name)) == reference(name).num_parameters()
 
 
+@every_family("gpt-oss")
 def test_gradients_equal_transformers(name, tmp_path):
     """torch's gradients are saved as a checkpoint, so that the weight rules line them up with ours."""
-    import copy
-
     import torch
 
     tokens, cotangent = (
@@ -64,8 +69,19 @@ def test_gradients_equal_transformers(name, tmp_path):
         np.testing.assert_allclose(got[...], want[...], atol=1e-4, rtol=1e-3, err_msg=str(path))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_paged_equals_transformers_under_chunking_prefix_hits_and_preemption(name, backend):
+@every_family("llama", "qwen2", "qwen3", "qwen3-moe", "deepseek", "gpt-oss", "llama4")
+@native
+def test_paged_on_the_native_kernels(name):
+    check_paged(name, "cpu")
+
+
+@every_family("gpt-oss")
+def test_paged_on_xla(name):
+    check_paged(name, "xla")
+
+
+def check_paged(name, backend):
+    """Equal to transformers under chunking, prefix hits and preemption."""
     llm = tm.LLM(checkpoint(name), backend=backend, **SMALL)
     stem = random_tokens(26).tolist()
     prompts = [stem + random_tokens(n, seed=n).tolist() for n in (1, 4, 7)]
@@ -82,10 +98,9 @@ def test_paged_equals_transformers_under_chunking_prefix_hits_and_preemption(nam
     assert stats["preemptions"] > 0 and stats["cached_tokens"] >= 24 and stats["used_pages"] == 0
 
 
+@every_family("deepseek")
 @native
 def test_native_bfloat16_stays_near_float32_on_the_same_weights(name):
-    import copy
-
     tokens, twin = random_tokens(LENGTH), copy.deepcopy(reference(name))
     for path, parameter in twin.named_parameters():
         if not path.endswith(("router.weight", "router.bias", "gate.weight", "sinks")):

@@ -20,13 +20,17 @@ def bench(
         list[int] | None, typer.Option(min=1, max=4096, help="Batch sizes; by default 1 and 16.")
     ] = None,
     context: Annotated[int, typer.Option(min=0, help="Tokens in the cache before decoding.")] = 0,
+    prompts: Annotated[
+        str | None, typer.Option(help="A file of prompts to answer one by one: speculation needs real text.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs, after one that compiles.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False,
 ) -> None:
     """Prefill and decode speed on this machine: the median, in tokens a second."""
     from functools import partial
 
-    from tpu_models.engine.timing import decode_speed, prefill_speed
+    from tpu_models.cli.prompt_files import read_prompts
+    from tpu_models.engine.timing import answer_speed, decode_speed, prefill_speed
 
     llm = engine.open(model)
     length = prompt_tokens or min(512, llm.max_model_len - 1)
@@ -35,13 +39,22 @@ def bench(
         f"decode batch {size}": partial(decode_speed, llm, size, max_tokens, context)
         for size in batch or (1, 16)
     }
+    if prompts is not None:
+        tests = {"answers": partial(answer_speed, llm, read_prompts(prompts), max_tokens)}
     speeds = {
         name: statistics.median([test() for _ in range(repeats + 1)][1:]) for name, test in tests.items()
     }
-    backend = llm.stats()["backend"]
+    stats = llm.stats()
+    acceptance = {}
+    if verifications := stats["verifications"]:
+        acceptance["tokens per verification"] = 1 + stats["accepted_tokens"] / verifications
+        acceptance["accepted share"] = stats["accepted_tokens"] / stats["drafted_tokens"]
     if as_json:
-        print(json.dumps({"model": model, "backend": backend, "tokens_per_second": speeds}))
+        record = {"model": model, "backend": stats["backend"], "tokens_per_second": speeds}
+        print(json.dumps(record | {name.replace(" ", "_"): value for name, value in acceptance.items()}))
         return
-    print(f"{model}, on the {backend} backend")
+    print(f"{model}, on the {stats['backend']} backend")
     for name, speed in speeds.items():
-        print(f"{name:<20}{speed:>10,.1f} tokens/s")
+        print(f"{name:<24}{speed:>10,.1f} tokens/s")
+    for name, value in acceptance.items():
+        print(f"{name:<24}{value:>10.2f}")

@@ -28,10 +28,11 @@ class Buckets:
     def of(cls, settings: Settings, backend: str) -> "Buckets":
         tokens = settings.max_num_batched_tokens
         rows = min(tokens, max(64, settings.max_num_seqs))
-        if backend == "cpu":  # These kernels skip padding.
-            return cls(
-                tuple(size for size in _ladder(1, tokens) if size != 4 or size == tokens), _ladder(1, rows)
-            )
+        if backend == "cpu":
+            # These kernels skip padding. Only one sequence and its few drafts are worth a bucket under 16.
+            small = (1, 4, 8) if settings.max_drafts else (1,)
+            sizes = (*(size for size in small if size < tokens), *_ladder(min(16, tokens), tokens))
+            return cls(sizes, _ladder(1, rows))
         # Never one row, for which XLA widens every weight to float32.
         return cls(_ladder(4, tokens, doubling_from=256), _ladder(4, rows))
 
@@ -58,7 +59,7 @@ def assemble(plans: Sequence[StepPlan], size: int, max_sequences: int) -> tuple[
     sequences, batches, placed = min(size, max_sequences), [], []
     for rank, plan in enumerate(plans):
         starts = [0, *accumulate(end - start for _, start, end in plan.work)]
-        tokens = [token for request, start, end in plan.work for token in request.tokens[start:end]]
+        tokens = [token for work in plan.work for token in work.tokens]
         positions = [position for _, start, end in plan.work for position in range(start, end)]
         slots = column([work.request.slot for work in plan.work], sequences, np.intp, -1)
         batches.append(

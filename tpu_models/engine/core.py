@@ -16,6 +16,7 @@ _COUNTS = (
     "cached_tokens",
     "generated_tokens",
     "preemptions",
+    "verifications",
     "drafted_tokens",
     "accepted_tokens",
 )
@@ -98,5 +99,6 @@ class Engine:
             settings.max_num_seqs,
             settings.max_model_len,
             settings.enable_prefix_caching,
+            settings.lookahead,
         )
         return Scheduler(pages, settings.max_num_seqs, settings.max_num_batched_tokens, self._counts)

@@ -3,6 +3,7 @@
 import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -11,11 +12,15 @@ from rich.progress import Progress
 
 from tpu_models import hosts
 from tpu_models.checkpoints.loading import open_model
+from tpu_models.checkpoints.meshes import default_mesh
 from tpu_models.engine import weights as serving
+from tpu_models.engine.attaching import Attacher
 from tpu_models.engine.backends import choose_backend, keep_compilations
 from tpu_models.engine.core import Engine
 from tpu_models.engine.defaults import Defaults
 from tpu_models.engine.detokenizer import Detokenizer
+from tpu_models.engine.encoder import Encoder
+from tpu_models.engine.moderation import Categories, moderate
 from tpu_models.engine.outputs import CompletionOutput, RequestOutput
 from tpu_models.engine.params import SamplingParams, check_number
 from tpu_models.engine.prompts import (
@@ -30,6 +35,7 @@ from tpu_models.engine.prompts import (
 from tpu_models.engine.requests import Request
 from tpu_models.engine.runner import Runner
 from tpu_models.engine.settings import Settings
+from tpu_models.engine.speculation.config import SpeculativeConfig
 from tpu_models.engine.tokenizer import Tokenizer
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.sharding import make_mesh
@@ -45,7 +51,7 @@ class LLM:
     Args:
         model: A hub id or a folder, whose weights are packed as they load. Or a live model, of which the
             engine takes a snapshot.
-        dtype, quantization, mesh, weights, revision, calibration: As for `load`.
+        dtype, quantization, mesh, weights, revision, calibration, language_model_only: As for `load`.
         tokenizer: A hub id or a folder to take the tokenizer from, if not the model's own.
         tensor_parallel_size: Short for `mesh={"model": size}`.
         max_model_len: The longest sequence. By default the model's context, or what the cache holds.
@@ -55,6 +61,9 @@ class LLM:
         num_blocks: Pages for each layer. By default from free memory.
         kv_cache_dtype: `auto` for the model's dtype, `int8` or `fp8`.
         enable_prefix_caching: Whether prompts reuse the pages of earlier ones that begin alike.
+        speculative_config: `{"method": "eagle3", "model": draft}` or `{"method": "ngram"}`. With
+            `num_speculative_tokens` every step drafts that many; without, as many as pay.
+        mm_processor_kwargs: Settings for images and video, such as `max_pixels`. A prompt may have its own.
         backend: `cpu` for the native kernels, `xla` for plain XLA, or `auto`.
         seed: Makes the requests that have no seed of their own repeatable.
     """
@@ -69,6 +78,7 @@ class LLM:
         weights: str = "checkpoint",
         revision: str | None = None,
         calibration: str | os.PathLike[str] | None = None,
+        language_model_only: bool = False,
         tokenizer: str | os.PathLike[str] | None = None,
         tensor_parallel_size: int | None = None,
         max_model_len: int | None = None,
@@ -79,6 +89,7 @@ class LLM:
         kv_cache_dtype: str = "auto",
         enable_prefix_caching: bool = True,
         speculative_config: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         backend: str = "auto",
         seed: int | None = None,
     ) -> None:
@@ -91,8 +102,7 @@ class LLM:
             kv_cache_dtype=kv_cache_dtype,
             enable_prefix_caching=enable_prefix_caching,
         )
-        if speculative_config is not None:
-            raise ConfigError("Speculative decoding is not supported.")
+        speculation = None if speculative_config is None else SpeculativeConfig.of(speculative_config)
         if tensor_parallel_size is not None:
             check_number("tensor_parallel_size", tensor_parallel_size, Integral, 1)
             if mesh is not None:
@@ -102,12 +112,19 @@ class LLM:
             raise ConfigError('An abstract model cannot generate. Use weights="checkpoint" or "random".')
         keep_compilations()
         loading = {"dtype": dtype, "quantization": quantization, "weights": weights}
-        loading |= {"revision": revision, "calibration": calibration}
+        loading |= {
+            "revision": revision,
+            "calibration": calibration,
+            "language_model_only": language_model_only,
+        }
         mesh, opened = make_mesh(mesh), None
         if not isinstance(model, CausalLM):
             opened = open_model(model, **loading)
             live: CausalLM = opened.model
-        elif given := [name for name, value in loading.items() if value not in (None, "auto", "checkpoint")]:
+            mesh = mesh or (None if backend == "cpu" else default_mesh(live))
+        elif given := [
+            name for name, value in loading.items() if value not in (None, False, "auto", "checkpoint")
+        ]:
             raise ConfigError(
                 f"`{given[0]}` applies while loading: give it to `load`, or give `LLM` the source."
             )
@@ -120,12 +137,25 @@ class LLM:
         self._tokenizer = Tokenizer(
             folder if tokenizer is None else hub.locate(tokenizer, None, weights=False)
         )
+        self._attacher = attacher = Attacher(live, self._tokenizer, mm_processor_kwargs)
+        draft = speculation and speculation.open_draft(live)
         live = (
             serving.snapshot(live, kernels, mesh)
             if opened is None
             else serving.load_for_serving(opened, kernels, mesh)
         )
-        self._engine = Engine(Runner(live, kernels, mesh, settings, self._tokenizer.spell))
+        encoder = attacher.processor and Encoder(live, attacher.processor, mesh)
+        speculator = None
+        if speculation:
+            from tpu_models.engine.speculation.speculator import Speculator
+
+            speculator = Speculator(speculation, live, draft, kernels, mesh)
+            settings = replace(
+                settings, max_drafts=speculation.most, lookahead=speculation.most if draft else 0
+            )
+        self._engine = Engine(
+            Runner(live, kernels, mesh, settings, self._tokenizer.spell, encoder, speculator)
+        )
         self._seeds = hosts.lead(random.Random(seed), mesh)
 
     @property
@@ -203,6 +233,14 @@ class LLM:
         prompt = self._render(prompt, add_generation_prompt=True) if is_conversation(prompt) else prompt
         return self._stream(self._requests(prompt, sampling_params))
 
+    def moderate(self, messages: str | Conversation | Sequence[Any], categories: Categories = None) -> Any:
+        """Judge the last message of a conversation with Llama Guard: `.flagged`, `.categories` and `.score`.
+
+        A string is a user's message. A list of conversations or strings gives a list. `categories` replaces
+        the standard ones: a dict of names by code, a list of names, or a list of standard codes.
+        """
+        return moderate(self, messages, categories)
+
     def warmup(self) -> None:
         """Compile every bucket now, so that no request waits for the compiler."""
         self._engine.warmup()
@@ -235,8 +273,11 @@ class LLM:
             self._engine.drop(requests)
 
     def _render(self, conversation: Any, **options: Any) -> dict[str, Any]:
-        text = self._tokenizer.render(checked_conversation(conversation), **options)
+        messages, media = checked_conversation(conversation, join=not self._attacher.processor)
+        self._attacher.sources(media)  # A text model's template would fail on an image less clearly.
+        text = self._tokenizer.render(messages, **options)
         return {
+            "multi_modal_data": media,
             "prompt": text,
             "prompt_token_ids": self._tokenizer.encode(text, self.max_model_len, special=False),
         }
@@ -251,6 +292,7 @@ class LLM:
         if text is not None and tokens is None:
             tokens = tokenizer.encode(text, self.max_model_len)
         tokens = checked_tokens(tokens, vocab_size, self.max_model_len - 1)
+        tokens, attachments = self._attacher.attach(prompt, tokens, self.max_model_len - 1)
         ends = self._defaults.end_tokens
         if not ends and tokenizer.exists and tokenizer.loaded.eos_token_id is not None:
             ends = (tokenizer.loaded.eos_token_id,)
@@ -263,6 +305,7 @@ class LLM:
                 end_tokens=ends,
                 seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + index,
                 index=index,
+                attachments=attachments,
                 detokenizer=decode
                 and Detokenizer(decode, tokens, params.stop or (), params.include_stop_str_in_output),
             )

@@ -115,22 +115,44 @@ class _Holding:
 
 
 class PageTables:
-    """One table per group and slot, over one pool. Slot -1 stays empty, for padding."""
+    """One table per group and slot, over one pool. Slot -1 stays empty, for padding.
+
+    `lookahead` is for a draft model that shares the tables. It writes up to that many positions beyond a
+    step, and what it writes at a position depends on the token after it.
+    """
 
     def __init__(
-        self, layout: Layout, count: int, size: int, slots: int, max_length: int, caching: bool
+        self,
+        layout: Layout,
+        count: int,
+        size: int,
+        slots: int,
+        max_length: int,
+        caching: bool,
+        lookahead: int = 0,
     ) -> None:
         self.layout, self.size, self.caching = layout, size, caching
         self.pool = PagePool(count)
         self.tables = np.zeros((len(layout.groups), slots + 1, -(-max_length // size)), np.int32)
+        self._max_length, self._lookahead, self._peek = max_length, lookahead, min(lookahead, 1)
         self._held: dict[int, _Holding] = {}
+
+    def most_for(self, length: int, chunk: int) -> int:
+        length = min(length + self._lookahead, self._max_length)
+        return self.layout.most_pages(length, self.size, chunk + self._lookahead)
+
+    def named(self, request: Request) -> int:
+        """How many positions have contents that the request's tokens so far decide."""
+        return len(request.tokens) - self._peek
 
     def hashes(self, request: Request, end: int) -> list[bytes]:
         """One for each full page before `end`, at least. They are chained, so each names a whole prefix."""
         hashes = request.hashes
         for page in range(len(hashes), end // self.size if self.caching else 0):
-            tokens = array("i", request.tokens[page * self.size : (page + 1) * self.size])
-            hashes.append(hashlib.sha256(b"".join(hashes[-1:]) + tokens.tobytes()).digest())
+            first, last = page * self.size, (page + 1) * self.size + self._peek
+            tokens = array("i", request.tokens[first:last])
+            seen = request.attachments.identity(first, last) if request.attachments else b""
+            hashes.append(hashlib.sha256(b"".join(hashes[-1:]) + tokens.tobytes() + seen).digest())
         return hashes
 
     def cached_prefix(self, request: Request, limit: int) -> int:
@@ -155,7 +177,7 @@ class PageTables:
 
     def grow(self, request: Request, length: int) -> bool:
         """Make room for `length` tokens in every group, or change nothing and return False."""
-        held, end = self._held[request.slot], -(-length // self.size)
+        held, end = self._held[request.slot], -(-min(length + self._lookahead, self._max_length) // self.size)
         if end > held.end:
             if (end - held.end) * len(held.firsts) > self.pool.free:
                 return False
@@ -166,9 +188,9 @@ class PageTables:
 
     def advance(self, request: Request) -> None:
         """After a step: publish the pages that are now full, and release those that are out of reach."""
-        held, full = self._held[request.slot], request.computed // self.size
+        held, full = self._held[request.slot], min(request.computed, self.named(request)) // self.size
         if self.caching and full > held.published:
-            names = self.hashes(request, request.computed)[held.published : full]
+            names = self.hashes(request, full * self.size)[held.published : full]
             for group, pages in enumerate(self.tables[:, request.slot, held.published : full].tolist()):
                 for page, name in zip(pages, names, strict=True):
                     self.pool.publish(page, (group, name))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tpu_models.engine.attachments import Attachments
 from tpu_models.engine.detokenizer import Detokenizer
 from tpu_models.engine.outputs import CompletionOutput, Logprobs
 from tpu_models.engine.params import SamplingParams
@@ -20,9 +21,11 @@ class Request:
         seed: int = 0,
         index: int = 0,
         detokenizer: Detokenizer | None = None,
+        attachments: Attachments | None = None,
     ) -> None:
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.params, self.seed, self.index = params, seed, index
+        self.attachments = attachments
         self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
         self.end_tokens = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_tokens)}
         self.logprobs: list[Logprobs] = []
@@ -35,6 +38,8 @@ class Request:
         # The scheduler's part.
         self.rank, self.slot = 0, -1
         self.computed = 0
+        self.drafts: list[int] = []
+        """Guesses at the tokens after `tokens`, which the next step verifies."""
         self.cached: int | None = None
         """The prompt tokens that the prefix cache had when the request first ran."""
         self.hashes: list[bytes] = []

@@ -1,6 +1,7 @@
 """The host's side of sampling: from requests to the device's arguments, and from its results to objects."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,18 +13,35 @@ from tpu_models.engine.memory import allocate
 from tpu_models.engine.outputs import Logprob, Logprobs
 from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
-from tpu_models.engine.sampling import History, Penalties, Settings
+from tpu_models.engine.sampling import Filters, History, Penalties
+from tpu_models.engine.settings import Settings
 from tpu_models.sharding import named
+
+
+class Row(NamedTuple):
+    """A place to sample: after the request's tokens and the first `depth` of its drafts."""
+
+    request: Request
+    depth: int = 0
+
+    @property
+    def step(self) -> int:
+        return self.request.generated + self.depth
 
 
 class Sampler:
     """Methods take logits `[R, V]` whose first rows belong to their other arguments. The rest is padding."""
 
     def __init__(
-        self, ranks: int, slots: int, vocab_size: int, mesh: Mesh | None, spell: Callable[[int], str | None]
+        self,
+        settings: Settings,
+        ranks: int,
+        vocab_size: int,
+        mesh: Mesh | None,
+        spell: Callable[[int], str | None],
     ) -> None:
-        self._slots, self._shape = slots, (ranks * slots, vocab_size)
-        self._mesh, self._spell = mesh, spell
+        self._slots, self._width = settings.max_num_seqs, settings.max_drafts + 1
+        self._shape, self._mesh, self._spell = (ranks * self._slots, vocab_size), mesh, spell
         self._history: History | None = None
         self._known: dict[int, tuple[Request, int]] = {}
         """Whose history each slot holds, and up to which length."""
@@ -33,39 +51,23 @@ class Sampler:
         for temperature in (0, 1):
             request = Request([0], SamplingParams(temperature=temperature, presence_penalty=1), max_length=2)
             request.slot = 0
-            self.sample(logits, [request])
+            self.sample(logits, [Row(request)])
 
-    def sample(self, logits: jax.Array, requests: Sequence[Request]) -> np.ndarray:
-        rows, (none, vocab_size) = len(logits), self._shape
-        params = [request.params for request in requests]
-        slots = [self._slot(request) if _is_penalized(request) else none for request in requests]
-        penalized = [request for request, slot in zip(requests, slots, strict=True) if slot != none]
-        slot_R = column(slots, rows, np.int32, none)
-        if penalized:
-            penalties = Penalties(
-                slot_R,
-                column([p.repetition_penalty for p in params], rows, np.float32, 1),
-                column([p.frequency_penalty for p in params], rows, np.float32),
-                column([p.presence_penalty for p in params], rows, np.float32),
-                column([request.generated < request.params.min_tokens for request in requests], rows, bool),
-            )
-            logits = sampling.penalize(logits, self._history_of(penalized), penalties)
-        if any(p.temperature > 0 for p in params):
-            settings = Settings(
-                column([min(p.temperature, 1e30) for p in params], rows, np.float32),
-                column([p.top_p for p in params], rows, np.float32, 1),
-                column([p.min_p for p in params], rows, np.float32),
-                column([p.top_k if 0 < p.top_k < vocab_size else 0 for p in params], rows, np.int32),
-                column([divmod(request.seed % 2**64, 2**32) for request in requests], rows, np.uint32),
-                column([request.generated for request in requests], rows, np.uint32),
-            )
-            tokens = np.asarray(sampling.sample(logits, settings))
-        else:
-            tokens = np.asarray(sampling.greedy(logits))
-        if penalized:
-            self._history = sampling.record(self._history, slot_R, tokens)
-            self._known |= {self._slot(request): (request, len(request.tokens) + 1) for request in penalized}
-        return tokens[: len(requests)]
+    def sample(self, logits: jax.Array, rows: Sequence[Row]) -> list[int]:
+        size, params = len(logits), [row.request.params for row in rows]
+        if any(_is_penalized(row.request) for row in rows):
+            logits = self._penalize(logits, rows)
+        if not any(p.temperature > 0 for p in params):
+            return np.asarray(sampling.greedy(logits))[: len(rows)].tolist()
+        filters = Filters(
+            column([min(p.temperature, 1e30) for p in params], size, np.float32),
+            column([p.top_p for p in params], size, np.float32, 1),
+            column([p.min_p for p in params], size, np.float32),
+            column([p.top_k if 0 < p.top_k < self._shape[1] else 0 for p in params], size, np.int32),
+            column([divmod(row.request.seed % 2**64, 2**32) for row in rows], size, np.uint32),
+            column([row.step for row in rows], size, np.uint32),
+        )
+        return np.asarray(sampling.sample(logits, filters))[: len(rows)].tolist()
 
     def report(
         self, logits: jax.Array, tokens: Sequence[int], counts: Sequence[int | None]
@@ -90,20 +92,39 @@ class Sampler:
             results[row] = {key: Logprob(*entry, self._spell(key)) for key, entry in entries.items()}
         return results
 
-    def _slot(self, request: Request) -> int:
-        return request.rank * self._slots + request.slot
-
-    def _history_of(self, requests: Sequence[Request]) -> History:
+    def _penalize(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
+        size, (unused, vocab_size), params = len(logits), self._shape, [row.request.params for row in rows]
         if self._history is None:
             everywhere = named(self._mesh, (), ())
-            shapes = (
-                jax.ShapeDtypeStruct(self._shape, kind, sharding=everywhere) for kind in ("float32", "int32")
-            )
+            shapes = (jax.ShapeDtypeStruct(self._shape, kind, sharding=everywhere) for kind in ("f4", "i4"))
             self._history = History(*map(allocate, shapes))
-        for request in requests:
-            if self._known.get(slot := self._slot(request)) != (request, len(request.tokens)):
-                self._history = sampling.install(self._history, slot, _history(request, self._shape[1]))
-        return self._history
+        slots = np.full(size, unused, np.int32)
+        fresh, drafts = np.full((2, size, self._width), vocab_size, np.int32)
+        for index, (request, depth) in enumerate(rows):
+            if _is_penalized(request):
+                slots[index] = slot = request.rank * self._slots + request.slot
+                tokens = self._catch_up(slot, request)
+                fresh[index, : len(tokens)], drafts[index, :depth] = tokens, request.drafts[:depth]
+        penalties = Penalties(
+            slots,
+            column([p.repetition_penalty for p in params], size, np.float32, 1),
+            column([p.frequency_penalty for p in params], size, np.float32),
+            column([p.presence_penalty for p in params], size, np.float32),
+            column([row.step < row.request.params.min_tokens for row in rows], size, bool),
+            fresh,
+            drafts,
+        )
+        logits, self._history = sampling.penalize(logits, self._history, penalties)
+        return logits
+
+    def _catch_up(self, slot: int, request: Request) -> list[int]:
+        """The tokens that the slot's history lacks. If they are many, it is written anew."""
+        owner, length = self._known.get(slot, (None, 0))
+        self._known[slot] = request, len(request.tokens)
+        if owner is request and len(request.tokens) - length <= self._width:
+            return request.tokens[length:]
+        self._history = sampling.install(self._history, slot, _history(request, self._shape[1]))
+        return []
 
 
 def _is_penalized(request: Request) -> bool:

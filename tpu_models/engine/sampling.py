@@ -19,7 +19,7 @@ IN_PROMPT, ENDS, ONCE = 1, 2, 4
 """A mark is these flags plus `ONCE` for each time the token was generated."""
 
 
-class Settings(NamedTuple):
+class Filters(NamedTuple):
     temperature: Any
     top_p: Any
     min_p: Any
@@ -38,6 +38,10 @@ class Penalties(NamedTuple):
     frequency: Any
     presence: Any
     too_short: Any
+    fresh: Any
+    """`[R, n]`: tokens generated since the slot's history was last brought up to date, padded with V."""
+    drafts: Any
+    """`[R, n]`: the drafts before this row, which count for it alone. Padded likewise."""
 
 
 class History(NamedTuple):
@@ -56,29 +60,29 @@ def greedy(logits_RV: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def sample(logits_RV: jax.Array, settings: Settings) -> jax.Array:
+def sample(logits_RV: jax.Array, filters: Filters) -> jax.Array:
     """Temperature, then `min_p` and `top_k`, then `top_p`.
 
     `top_p` is met by rejection: a draw outside the nucleus also rules out every token that is no likelier.
     """
-    temperature = jnp.maximum(settings.temperature, 1e-30)[:, None]
+    temperature = jnp.maximum(filters.temperature, 1e-30)[:, None]
     odds_RV = jnp.exp((logits_RV - logits_RV.max(-1, keepdims=True)) / temperature)
-    kept = (odds_RV >= settings.min_p[:, None]) & (logits_RV >= _kth_largest(logits_RV, settings.top_k))
+    kept = (odds_RV >= filters.min_p[:, None]) & (logits_RV >= _kth_largest(logits_RV, filters.top_k))
     odds_RV = jnp.pad(jnp.where(kept, odds_RV, 0), ((0, 0), (0, -logits_RV.shape[1] % _BLOCK)))
-    nucleus = settings.top_p * odds_RV.sum(-1)
+    nucleus = filters.top_p * odds_RV.sum(-1)
     keys = jax.vmap(jax.random.fold_in)(
-        jax.random.wrap_key_data(settings.seed, impl="threefry2x32"), settings.step
+        jax.random.wrap_key_data(filters.seed, impl="threefry2x32"), filters.step
     )
 
     def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
         done, token, floor, turn = state
         drawn, odds = jax.vmap(_draw, (0, 0, 0, None))(odds_RV, floor, keys, turn)
         likelier = jnp.where(odds_RV > odds[:, None], odds_RV, 0).sum(-1)
-        inside = ~(likelier > 0) | (likelier < nucleus) | (settings.top_p >= 1)
+        inside = ~(likelier > 0) | (likelier < nucleus) | (filters.top_p >= 1)
         return done | inside, jnp.where(done, token, drawn), odds, turn + 1
 
     best = greedy(logits_RV)
-    state = ((settings.temperature == 0) | (best == NO_TOKEN), best, jnp.zeros(len(best)), 0)
+    state = ((filters.temperature == 0) | (best == NO_TOKEN), best, jnp.zeros(len(best)), 0)
     return lax.while_loop(lambda state: ~state[0].all(), attempt, state)[1]
 
 
@@ -120,25 +124,22 @@ def _kth_largest(logits_RV: jax.Array, k_R: jax.Array) -> jax.Array:
     return jnp.where(k_R[:, None] > 0, lax.switch(way, [no_limit, from_top, by_bisection]), -jnp.inf)
 
 
-@jax.jit
-def penalize(logits_RV: jax.Array, history: History, penalties: Penalties) -> jax.Array:
+@partial(jax.jit, donate_argnums=1)
+def penalize(logits_RV: jax.Array, history: History, penalties: Penalties) -> tuple[jax.Array, History]:
     """The bias, then the repetition penalty on prompt and output, then the other two on the output alone."""
+    slot, repetition, frequency, presence, too_short = (column[:, None] for column in penalties[:5])
+    history = history._replace(marks=history.marks.at[slot, penalties.fresh].add(ONCE, mode="drop"))
     bias, marks = (table.at[penalties.slot].get(mode="fill", fill_value=0) for table in history)
-    _, repetition, frequency, presence, too_short = (column[:, None] for column in penalties)
+    marks = marks.at[jnp.arange(len(marks))[:, None], penalties.drafts].add(ONCE, mode="drop")
     x, count = logits_RV + bias, marks // ONCE
     x = jnp.where(marks & ~ENDS, jnp.where(x > 0, x / repetition, x * repetition), x)
     x -= frequency * count + presence * (count > 0)
-    return jnp.where(too_short & (marks & ENDS > 0), -jnp.inf, x)
+    return jnp.where(too_short & (marks & ENDS > 0), -jnp.inf, x), history
 
 
 @partial(jax.jit, donate_argnums=0)
 def install(history: History, slot: int, row: History) -> History:
     return History(*(table.at[slot].set(values) for table, values in zip(history, row, strict=True)))
-
-
-@partial(jax.jit, donate_argnums=0)
-def record(history: History, slot_R: jax.Array, token_R: jax.Array) -> History:
-    return history._replace(marks=history.marks.at[slot_R, token_R].add(ONCE, mode="drop"))
 
 
 class Report(NamedTuple):

@@ -1,8 +1,9 @@
 """Continuous batching: which tokens of which requests go into the next step."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,16 @@ class Work(NamedTuple):
     def samples(self) -> bool:
         return self.end >= len(self.request.tokens)
 
+    @property
+    def drafted(self) -> int:
+        """How many of the positions are drafts."""
+        return max(0, self.end - len(self.request.tokens))
+
+    @property
+    def tokens(self) -> list[int]:
+        drafts = self.request.drafts[max(0, self.start - len(self.request.tokens)) : self.drafted]
+        return self.request.tokens[self.start : self.end] + drafts
+
 
 @dataclass(frozen=True)
 class StepPlan:
@@ -41,8 +52,10 @@ class StepPlan:
 
 @dataclass
 class StepResult:
-    tokens: dict[Request, int] = field(default_factory=dict)
-    logprobs: dict[Request, Logprobs] = field(default_factory=dict)
+    tokens: dict[Request, list[int]] = field(default_factory=dict)
+    """The drafts that were accepted, and one token more."""
+    logprobs: dict[Request, list[Logprobs]] = field(default_factory=dict)
+    drafts: Mapping[Request, list[int]] = field(default_factory=dict)
     prompt_logprobs: dict[Request, list[Logprobs]] = field(default_factory=dict)
 
 
@@ -74,7 +87,7 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         work, budget, preemptions = [], self.max_tokens, self.counts["preemptions"]
         for request in list(self.running):
-            end = min(len(request.tokens), request.computed + budget)
+            end = min(len(request.tokens) + len(request.drafts), request.computed + budget)
             while request in self.running and not self.pages.grow(request, end):
                 self._preempt(next(reversed(self.running)))
             if request in self.running and end > request.computed:
@@ -90,19 +103,32 @@ class Scheduler:
         return StepPlan(work, self.pages.tables)
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
-        for request, _, end in plan.work:
-            request.computed = end
+        for work in plan.work:
+            request = work.request
+            request.computed = work.end
             if request.prompt_logprobs is not None:
                 request.prompt_logprobs += result.prompt_logprobs.get(request, ())
-            token = result.tokens.get(request)
-            if token == NO_TOKEN:
-                request.fail(Error(_NO_TOKEN_MESSAGE))
-            elif token is not None:
-                request.append(token, result.logprobs.get(request))
-                self.counts["generated_tokens"] += 1
+            if request in result.tokens:
+                self._append(work, result)
             self.pages.advance(request)
             if request.finish_reason is not None:
                 self.remove(request)
+
+    def _append(self, work: Work, result: StepResult) -> None:
+        request, tokens = work.request, result.tokens[work.request]
+        if drafted := work.drafted:
+            self.counts.update(verifications=1, drafted_tokens=drafted, accepted_tokens=len(tokens) - 1)
+        for token, logprobs in zip_longest(tokens, result.logprobs.get(request, ())):
+            if request.finish_reason is None and token == NO_TOKEN:
+                request.fail(Error(_NO_TOKEN_MESSAGE))
+            elif request.finish_reason is None:
+                request.append(token, logprobs)
+                self.counts["generated_tokens"] += 1
+        # What was computed for rejected drafts is written over later.
+        request.computed = len(request.tokens) - (request.error is None)
+        request.drafts = result.drafts.get(request, [])[
+            : max(0, request.max_length - len(request.tokens) - 1)
+        ]
 
     def _admit(self, request: Request, budget: int, work: Sequence[Work]) -> bool:
         pages, length = self.pages, len(request.tokens)
@@ -114,7 +140,7 @@ class Scheduler:
         request.slot, request.computed = self._slots.pop(), cached
         held = pages.open(request)
         # Room for the whole prompt, or it would be preempted halfway.
-        fits = pages.layout.most_pages(length, pages.size, self.max_tokens) - held <= pages.pool.free
+        fits = pages.most_for(length, self.max_tokens) - held <= pages.pool.free
         if not fits or not pages.grow(request, min(length, cached + budget)):
             self._vacate(request)
             return False
@@ -132,7 +158,7 @@ class Scheduler:
             self.pages.caching
             and end <= limit
             and any(
-                other.start < end <= other.end
+                other.start < end <= min(other.end, self.pages.named(other.request))
                 and self.pages.hashes(other.request, end)[page] == request.hashes[page]
                 for other in work
             )
@@ -147,7 +173,7 @@ class Scheduler:
     def _vacate(self, request: Request) -> None:
         self.pages.close(request)
         self._slots.append(request.slot)
-        request.slot, request.computed = -1, 0
+        request.slot, request.computed, request.drafts = -1, 0, []
 
 
 _NO_TOKEN_MESSAGE = (

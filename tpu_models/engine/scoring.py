@@ -28,7 +28,7 @@ def log_probs(llm: LLM, token_ids: Sequence[int]) -> np.ndarray:
         scheduler.add(request)
         while request.computed < length:
             plans = [each.schedule() for each in engine.schedulers]
-            hidden, ((_, work),) = runner.forward(plans)
+            hidden, _, ((_, work),) = runner.forward(plans)
             for logits, positions in runner.logits(hidden, list(enumerate(range(work.start, work.end)))):
                 result[positions] = log_softmax(np.asarray(logits)[: len(positions)], axis=-1)
             scheduler.commit(plans[0], StepResult())

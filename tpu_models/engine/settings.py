@@ -38,6 +38,9 @@ class Settings:
     """Pages for each layer. Layers that need fewer leave theirs to the others."""
     kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
+    max_drafts: int = 0
+    lookahead: int = 0
+    """Positions that a draft model writes beyond a step."""
 
     @classmethod
     def of(cls, **given: Any) -> "Settings":
@@ -61,7 +64,7 @@ class Settings:
             self,
             max_num_batched_tokens=tokens,
             max_num_seqs=min(self.max_num_seqs or (64 if platform == "cpu" else 256), tokens),
-            block_size=self.block_size or 16,
+            block_size=self.block_size or (256 if platform == "tpu" else 16),
             kv_cache_dtype=dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype,
         )
 
@@ -79,7 +82,8 @@ class Settings:
             )
         enough = self.max_num_seqs * -(-length // self.block_size)
         blocks = self.num_blocks or min(_round_down(max(budget, 0) // page_bytes), enough)
-        longest = layout.longest(blocks * groups, self.block_size, self.max_num_batched_tokens, length)
+        chunk = self.max_num_batched_tokens + self.lookahead
+        longest = layout.longest(blocks * groups, self.block_size, chunk, length)
         if longest < max(self.max_model_len, 2):
             remedy = "raise `num_blocks`" if self.num_blocks else "free some memory"
             raise ConfigError(

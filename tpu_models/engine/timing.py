@@ -1,6 +1,7 @@
 """Speed as a user meets it: through `LLM.generate`, so that scheduling, sampling and decoding count."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,19 @@ def decode_speed(llm: LLM, batch: int, steps: int, context: int = 0, **sampling:
             raise ConfigError("Timing decode after a context needs prefix caching.")
         _seconds(llm, prompts, max_tokens=1)
     return batch * steps / _seconds(llm, prompts, max_tokens=steps, **sampling)
+
+
+def answer_speed(llm: LLM, prompts: Sequence[Any], max_tokens: int, temperature: float = 0) -> float:
+    """Tokens a second over real prompts, one at a time, from each answer's first token to its last."""
+    params, tokens, seconds = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=0), 0, 0.0
+    for prompt in prompts:
+        chats = isinstance(prompt, str) and llm.get_tokenizer().chat_template
+        deltas = llm.stream([{"role": "user", "content": prompt}] if chats else prompt, params)
+        next(deltas)
+        start = time.perf_counter()
+        tokens += sum(len(delta.token_ids) for delta in deltas)
+        seconds += time.perf_counter() - start
+    return tokens / seconds
 
 
 def _prompts(llm: LLM, batch: int, length: int, new_tokens: int) -> np.ndarray:

@@ -1,0 +1,152 @@
+"""Drafting with Eagle3 (arXiv 2503.01840), on the device and on pages of its own.
+
+The draft's position i pairs the target's taps at i with token i + 1. Its pools use a page table of the target,
+so they follow every prefix hit and preemption.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from tpu_models.cache import Full
+from tpu_models.engine.batches import Buckets, assemble, bucket
+from tpu_models.engine.pages import Layout
+from tpu_models.engine.sampling import greedy
+from tpu_models.engine.scheduler import StepPlan, Work
+from tpu_models.engine.settings import Settings
+from tpu_models.engine.speculation.proposer import Proposer, Tokens
+from tpu_models.engine.step import Batch, abstract_pools, paged_pass, take_rows, without_layers
+from tpu_models.kernels.base import Backend, Pages
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.models.eagle3 import Eagle3
+from tpu_models.sharding import constrain, named
+
+
+class DraftPrograms(NamedTuple):
+    """Each takes the two models' flat weights and the draft's pools, and returns new pools last."""
+
+    extend: Any
+    """Run over a step's tokens. Gives the states that `chain` starts from."""
+    keep_up: Any
+    """The same for the pages alone, which costs a fraction, for steps that draft nothing."""
+    chain: Any
+    """From one row of states for each sequence, draft `count` tokens: `[most, rows]`."""
+
+
+@functools.lru_cache(maxsize=8)
+def draft_programs(
+    structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None, most: int
+) -> DraftPrograms:
+    def step(
+        models: Any, pools: list[Pages], batch: Batch, hidden: jax.Array
+    ) -> tuple[jax.Array, list[Pages]]:
+        target, draft = models
+        embedded = (target.embed_tokens if draft.embed_tokens is None else draft.embed_tokens)(batch.tokens)
+        pass_ = paged_pass(batch, backend, mesh, pools, layout)
+        inputs = (jnp.where(batch.live[:, None], x, 0).astype(hidden.dtype) for x in (embedded, hidden))
+        return constrain(jnp.stack(draft.step(*inputs, pass_), axis=1), ("batch",)), pass_.pools
+
+    def extend(weights: list[Any], pools: list[Pages], batch: Batch, tapped: jax.Array) -> Any:
+        models = jax.tree.unflatten(structure, weights)
+        return step(models, pools, batch, models[1].fuse(tapped))
+
+    def keep_up(weights: list[Any], pools: list[Pages], batch: Batch, tapped: jax.Array) -> list[Pages]:
+        return extend(weights, pools, batch, tapped)[1]
+
+    def chain(weights: list[Any], pools: list[Pages], batch: Batch, states: jax.Array, count: int) -> Any:
+        target, draft = models = jax.tree.unflatten(structure, weights)
+
+        def guess(states: jax.Array) -> jax.Array:
+            logits = (target if draft.lm_head is None else draft).logits(states[:, 0])
+            return draft.target_ids(jnp.maximum(greedy(logits), 0)).astype(jnp.int32)
+
+        def advance(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            tokens, states, pools = carry
+            moved = batch._replace(
+                tokens=tokens[index],
+                positions=batch.positions + index,
+                lengths=batch.lengths + index * (batch.lengths > 0),
+            )
+            states, pools = step(models, pools, moved, states[:, 1])
+            return tokens.at[index + 1].set(guess(states)), states, pools
+
+        tokens = jnp.zeros((most, len(states)), jnp.int32).at[0].set(guess(states))
+        tokens, _, pools = jax.lax.fori_loop(0, count - 1, advance, (tokens, states, pools))
+        return tokens if mesh is None else jax.lax.with_sharding_constraint(
+            tokens, named(mesh, (), ())
+        ), pools
+
+    return DraftPrograms(*(jax.jit(program, donate_argnums=1) for program in (extend, keep_up, chain)))
+
+
+class EagleProposer(Proposer):
+    def __init__(
+        self, target: CausalLM, draft: Eagle3, backend: Backend, mesh: Mesh | None, most: int
+    ) -> None:
+        self.taps, self._backend, self._mesh = draft.taps, backend, mesh
+        groups = Layout.of(target.cache_specs).groups
+        if not any(spec.reach == Full() for spec in groups):
+            groups += (replace(draft.cache_specs[0], reach=Full()),)
+        table = [spec.reach for spec in groups].index(Full())
+        self._layout = Layout(
+            groups, draft.cache_specs, tuple((table, n) for n in range(len(draft.cache_specs)))
+        )
+        self.weights = without_layers(target) + jax.tree.leaves(draft)
+        structure = jax.tree.structure((target, draft))
+        self.programs = draft_programs(structure, backend, self._layout, mesh, most)
+
+    def layout(self, target: Layout) -> Layout:
+        return replace(target, groups=self._layout.groups)
+
+    def abstract_pools(self, count: int, settings: Settings) -> list[Pages]:
+        return abstract_pools(self._backend, self._layout, count, settings, self._mesh)
+
+    def start(self, pools: list[Pages], settings: Settings, buckets: Buckets) -> None:
+        self._pools, self._settings, self._buckets = pools, settings, buckets
+
+    def warmup(self, idle: Sequence[StepPlan], tapped: jax.Array) -> None:
+        size, most = len(tapped) // len(idle), self._settings.max_num_seqs
+        batch, _ = assemble(idle, size, most)
+        self._pools = self.programs.keep_up(self.weights, self._pools, batch, tapped)
+        states, self._pools = self.programs.extend(self.weights, self._pools, batch, tapped)
+        for rows in self._buckets.tokens:
+            if rows <= bucket(self._buckets.tokens, min(size, most)):
+                self._chain(idle, rows, states, {}, 1)
+
+    def propose(self, plans: Sequence[StepPlan], tapped: jax.Array, sampled: Tokens, count: int) -> Tokens:
+        batch, placed = assemble(plans, len(tapped) // len(plans), self._settings.max_num_seqs)
+        last_rows = {}
+        for row, (request, start, end) in placed:
+            # Rows after a rejection keep their stale tokens. Nothing sees them before they are written again.
+            following = request.tokens[start + 1 : end + 1] + sampled.get(request, [])
+            batch.tokens[row : row + len(following)] = following
+            if request in sampled and end + count <= self._settings.max_model_len:
+                last_rows[request] = row + len(following) - 1
+        if not count or not last_rows:
+            self._pools = self.programs.keep_up(self.weights, self._pools, batch, tapped)
+            return {}
+        states, self._pools = self.programs.extend(self.weights, self._pools, batch, tapped)
+        ends = {request: len(request.tokens) + len(sampled[request]) for request in last_rows}
+        nexts = [
+            StepPlan([Work(r, ends[r] - 1, ends[r]) for r, _, _ in plan.work if r in ends], plan.tables)
+            for plan in plans
+        ]
+        rows = bucket(self._buckets.tokens, max(plan.size for plan in nexts))
+        return self._chain(nexts, rows, states, last_rows, count)
+
+    def _chain(self, plans: Sequence[StepPlan], size: int, states: Any, last_rows: Any, count: int) -> Tokens:
+        batch, placed = assemble(plans, size, self._settings.max_num_seqs)
+        rows = np.full(len(batch.tokens), len(states), np.int32)
+        for row, work in placed:
+            rows[row] = last_rows[work.request]
+        tokens, self._pools = self.programs.chain(
+            self.weights, self._pools, batch, take_rows(states, rows), count
+        )
+        guesses = np.asarray(tokens)[:count].T.tolist()
+        return {work.request: guesses[row] for row, work in placed}

@@ -1,0 +1,37 @@
+"""What the runner asks of a proposer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tpu_models.engine.batches import Buckets
+from tpu_models.engine.pages import Layout
+from tpu_models.engine.requests import Request
+from tpu_models.engine.scheduler import StepPlan
+from tpu_models.engine.settings import Settings
+from tpu_models.kernels.base import Pages
+
+Tokens = Mapping[Request, list[int]]
+
+
+class Proposer:
+    """This one proposes nothing."""
+
+    taps: tuple[int, ...] = ()
+    """The target's layers whose inputs it reads."""
+
+    def layout(self, target: Layout) -> Layout:
+        """The target's layout, with any page table that the proposer needs and the target lacks."""
+        return target
+
+    def abstract_pools(self, count: int, settings: Settings) -> list[Pages]:
+        return []
+
+    def start(self, pools: list[Pages], settings: Settings, buckets: Buckets) -> None:
+        """Take new pools of its own."""
+
+    def warmup(self, idle: Sequence[StepPlan], tapped: Any) -> None:
+        """Compile what follows a step of this bucket."""
+
+    def propose(self, plans: Sequence[StepPlan], tapped: Any, sampled: Tokens, count: int) -> Tokens:
+        """Up to `count` tokens to follow each request's `sampled` ones. Comes before every commit."""
+        return {}
