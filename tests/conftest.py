@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+_GIVEN = dict(os.environ)
 _PLATFORM_GIVEN = bool(os.environ.get("JAX_PLATFORMS"))
 # Off a TPU, libtpu asks a cloud metadata address unless these say otherwise.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -22,6 +23,22 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 def pytest_configure(config):
     if config.option.markexpr.startswith("gpu") and not _PLATFORM_GIVEN:
         os.environ.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    if config.option.markexpr.startswith("tpu") and not _PLATFORM_GIVEN and _on_a_tpu_machine():
+        for name in {name for name in os.environ if name.startswith("TPU_")} - _GIVEN.keys():
+            del os.environ[name]
+        os.environ.update(_GIVEN, JAX_PLATFORMS="tpu")
+
+
+def _on_a_tpu_machine():
+    """By its device files and Google's PCI id, since anywhere else libtpu must not be asked."""
+    vendors = {path.read_text().strip() for path in Path("/sys/bus/pci/devices").glob("*/vendor")}
+    return "0x1ae0" in vendors and any([*Path("/dev").glob("accel[0-9]*"), *Path("/dev").glob("vfio/[0-9]*")])
+
+
+@pytest.fixture(autouse=True)
+def _needs_tpu(request):
+    if request.node.get_closest_marker("tpu") and os.environ["JAX_PLATFORMS"] != "tpu":
+        pytest.skip("needs a TPU: on one, install the tpu extra and run `pytest -m tpu`")
 
 
 @pytest.fixture(autouse=True)

@@ -1,49 +1,129 @@
-"""The one place that maps logical axes to a mesh."""
+"""The one place that maps logical axes to a mesh.
+
+`model` splits heads, feed-forward widths and the vocabulary. `data` and `expert` both split the batch, and
+`expert` also splits the routed experts.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from weight_mapping.errors import ConfigError
 
 MESH_AXES = ("data", "expert", "model")
-_MESH_AXIS = {"heads": "model", "kv_heads": "model", "mlp": "model", "vocab": "model", "expert": "expert"}
+
+Axes = Sequence[str | None]
+"""The logical name of each axis of an array."""
+Sizes = Mapping[str, int]
+Split = tuple[str, ...]
+"""The mesh axes over which one axis of an array is split."""
+
+_CHOICES: dict[str | None, tuple[Split, ...]] = {
+    **dict.fromkeys(("heads", "kv_heads", "mlp", "vocab"), (("model",),)),
+    "batch": (("data", "expert"), ("data",), ("expert",)),
+    "expert": (("expert",),),
+    # Slices of a narrow expert would be too thin for the matrix unit, so devices take whole ones.
+    "narrow_expert": (("expert", "model"), ("expert",), ("model",)),
+    "device": (MESH_AXES,),
+}
 
 
-def make_mesh(mesh: Mesh | Mapping[str, int] | None) -> Mesh | None:
+def make_mesh(mesh: Mesh | Sizes | None, devices: Sequence[Any] | None = None) -> Mesh | None:
     """A mesh over the first devices, from a user's mesh or sizes. None stands for the default device."""
     if mesh is None:
         return None
     if not isinstance(mesh, Mesh | Mapping):
         raise ConfigError(f"`mesh` must be a jax Mesh or sizes such as {{'model': 4}}, not {mesh!r}.")
-    if unknown := set(mesh.axis_names if isinstance(mesh, Mesh) else mesh) - set(MESH_AXES):
-        raise ConfigError(f"Mesh axis {unknown.pop()!r} is unknown. The axes are {', '.join(MESH_AXES)}.")
     if isinstance(mesh, Mesh):
+        check_sizes(mesh.shape)
         # `jax.make_mesh` gives explicit axes; the models leave intermediate shardings to the compiler.
         return Mesh(mesh.devices, mesh.axis_names)
-    sizes, devices = [mesh.get(axis, 1) for axis in MESH_AXES], jax.devices()
-    if not all(isinstance(size, int) and size > 0 for size in sizes):
-        raise ConfigError(f"Mesh sizes must be positive whole numbers, not {dict(mesh)}.")
+    sizes, devices = list(check_sizes(mesh).values()), devices or jax.devices()
     if math.prod(sizes) > len(devices):
         raise ConfigError(f"The mesh {dict(mesh)} needs {math.prod(sizes)} devices; JAX sees {len(devices)}.")
+    if math.prod(sizes) == len(devices) and devices[0].platform == "tpu":
+        # Neighbours in the mesh are then neighbours on the slice's links.
+        return Mesh(mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True), MESH_AXES)
     return Mesh(np.reshape(np.array(devices[: math.prod(sizes)]), sizes), MESH_AXES)
 
 
-def named(mesh: Mesh | None, axes: Sequence[str | None], shape: Sequence[int]) -> Sharding:
-    """The sharding of an array with these logical axes. An axis that the mesh does not divide is replicated."""
+def check_sizes(sizes: Sizes) -> dict[str, int]:
+    """The size of every mesh axis, in order."""
+    if unknown := set(sizes) - set(MESH_AXES):
+        raise ConfigError(f"Mesh axis {unknown.pop()!r} is unknown. The axes are {', '.join(MESH_AXES)}.")
+    if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
+        raise ConfigError(f"Mesh sizes must be positive whole numbers, not {dict(sizes)}.")
+    return {axis: sizes.get(axis, 1) for axis in MESH_AXES}
+
+
+def shards(sizes: Sizes, split: Split) -> int:
+    return math.prod(sizes.get(name, 1) for name in split)
+
+
+def attention_ranks(mesh: Mesh | AbstractMesh | None) -> int:
+    """Into how many parts the engine splits a step's sequences, each with pages of its own."""
+    return 1 if mesh is None else shards(mesh.shape, _CHOICES["batch"][0])
+
+
+def splits(sizes: Sizes, axes: Axes, shape: Sequence[int]) -> list[Split]:
+    """Each axis takes its first choice that divides it and that no earlier axis took, or is replicated."""
+    result: list[Split] = []
+    for axis, size in zip(axes, shape, strict=False):
+        taken = {name for split in result for name in split}
+        choices = (tuple(n for n in choice if sizes.get(n, 1) > 1) for choice in _CHOICES.get(axis, ()))
+        result.append(next((s for s in choices if size % shards(sizes, s) == 0 and not taken & set(s)), ()))
+    return result + [()] * (len(shape) - len(result))
+
+
+def partition(sizes: Sizes, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
+    return PartitionSpec(*(split or None for split in splits(sizes, axes, shape)))
+
+
+def part_partitions(sizes: Sizes, axes: Axes, weight: Any) -> list[PartitionSpec]:
+    """One for each array of a weight. Scales follow their codes, wherever the mesh divides them too."""
+    whole, parts = splits(sizes, axes, weight.shape), jax.tree.leaves(weight)
+    orders = getattr(weight, "part_axes", None) or [range(len(whole))] * len(parts)
+
+    def follow(axis: int | None, size: int) -> Split | None:
+        return None if axis is None or size % shards(sizes, whole[axis]) else whole[axis] or None
+
+    return [PartitionSpec(*map(follow, order, x.shape)) for order, x in zip(orders, parts, strict=True)]
+
+
+def align_groups(sizes: Sizes, axes: Axes, weight: Any) -> Any:
+    """The same values, with the scales of a `QArray` repeated until no group lies across two devices."""
+    counts = [shards(sizes, split) for split in splits(sizes, axes, weight.shape)]
+
+    def align(part: jax.Array) -> jax.Array:
+        for axis, (groups, count) in enumerate(zip(part.shape, counts, strict=True)):
+            if groups > 1 and groups % count:
+                part = jnp.repeat(part, count // math.gcd(groups, count), axis)
+        return part
+
+    return weight if hasattr(weight, "part_axes") else jax.tree.map(align, weight)
+
+
+def named(mesh: Any, axes: Axes, shape: Sequence[int]) -> Sharding:
+    """The sharding of an array with these logical axes."""
     if mesh is None:
         return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-
-    def over(axis: str | None, size: int) -> str | None:
-        name = _MESH_AXIS.get(axis or "")
-        return name if name in mesh.shape and size % mesh.shape[name] == 0 else None
-
-    return NamedSharding(mesh, PartitionSpec(*map(over, axes, shape)))
+    return NamedSharding(mesh, partition(mesh.shape, axes, shape))
 
 
-def attention_ranks(mesh: Mesh | None) -> int:
-    """Into how many parts the engine splits a step's sequences, each with pages of its own."""
-    return 1
+def mesh_under(x: Any) -> AbstractMesh | None:
+    """Our mesh of several devices that an array lies on, even while it is traced. None in `shard_map`."""
+    mesh = jax.typeof(x).sharding.mesh
+    ours = not mesh.empty and mesh.are_all_axes_auto and set(mesh.axis_names) <= set(MESH_AXES)
+    return mesh if ours and mesh.size > 1 else None
+
+
+def constrain(x: jax.Array, axes: Axes) -> jax.Array:
+    """Have the compiler split `x` by these axes, if it lies on one of our meshes."""
+    mesh = mesh_under(x)
+    return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, axes, x.shape))

@@ -1,45 +1,60 @@
 """Choosing the kernels, once, and keeping compiled programs between runs."""
 
 import functools
-import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
-from tpu_models.kernels.base import Backend
+from tpu_models.kernels.base import Backend, notice
+from tpu_models.kernels.tpu import chips
 from tpu_models.kernels.xla import XlaBackend
 from weight_mapping.errors import ConfigError
 
-_log = logging.getLogger("tpu_models")
+_NAMES = ("auto", "cpu", "gpu", "tpu", "xla")
 
 
 def choose_backend(name: str, mesh: Mesh | None) -> Backend:
     """`auto` takes the fastest that can run here, and says so once if that is not the native one."""
-    if name not in ("auto", "cpu", "xla"):
-        raise ConfigError(f"`backend` must be auto, cpu or xla, not {name!r}.")
-    platform = (jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]).platform
-    if name == "xla" or (name == "auto" and platform != "cpu"):
-        return XlaBackend(platform)
+    if name not in _NAMES:
+        raise ConfigError(f"`backend` must be {', '.join(_NAMES[:-1])} or xla, not {name!r}.")
+    device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
+    wanted = device.platform if name == "auto" else name
+    if wanted not in ("cpu", "gpu", "tpu"):
+        return XlaBackend(device.platform)
+    found = _native(device, mesh) if wanted == device.platform else f"JAX runs on a {device.platform.upper()}"
+    if isinstance(found, Backend):
+        return found
+    if name != "auto":
+        raise ConfigError(f"The native {wanted.upper()} kernels cannot be used: {found}")
+    notice(f"Running on plain XLA, which is slower than the native {wanted.upper()} kernels: {found}")
+    return XlaBackend(device.platform)
+
+
+def tpu_backend(generation: int) -> Backend | str:
+    """Or the reason why there is none."""
+    if reason := chips.why_no_kernels(generation):
+        return reason
+    from tpu_models.kernels.tpu.backend import TpuBackend
+
+    return TpuBackend(generation=generation)
+
+
+def _native(device: Any, mesh: Mesh | None) -> Backend | str:
+    if device.platform == "tpu":
+        return tpu_backend(chips.generation(device.device_kind))
+    if device.platform == "gpu":
+        from tpu_models.kernels.gpu import GpuBackend
+
+        return GpuBackend()
     from tpu_models.kernels import cpu
 
-    if platform != "cpu" or (mesh is not None and mesh.size > 1):
-        reason = "they serve one CPU device"
-    elif not cpu.available():
-        reason = cpu.why_unavailable()
-    else:
-        return cpu.CpuBackend()
-    if name == "cpu":
-        raise ConfigError(f"The native CPU kernels cannot be used: {reason}")
-    notice(f"Running on plain XLA, which is several times slower than the native CPU kernels: {reason}")
-    return XlaBackend(platform)
-
-
-@functools.cache
-def notice(message: str) -> None:
-    _log.warning(message)
+    if mesh is not None and mesh.size > 1:
+        return "they serve one CPU device"
+    return cpu.CpuBackend() if cpu.available() else str(cpu.why_unavailable())
 
 
 @functools.cache

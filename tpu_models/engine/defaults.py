@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpu_models.engine.backends import notice
 from tpu_models.engine.params import SamplingParams
+from tpu_models.kernels.base import notice
 from weight_mapping.errors import ConfigError
 from weight_mapping.files import read_json
 

@@ -11,8 +11,10 @@ from jax.sharding import Mesh
 from tpu_models.engine.pages import Layout
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend, Pages, Ragged
+from tpu_models.kernels.sharded import across
+from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.passes import PagedPass
-from tpu_models.sharding import named
+from tpu_models.sharding import constrain, named
 
 
 class Batch(NamedTuple):
@@ -34,31 +36,32 @@ class Batch(NamedTuple):
 
 class Programs(NamedTuple):
     forward: Any
-    """(weights, pools, batch) -> (hidden states `[T, D]`, pools)"""
+    """(weights, pools, batch) -> ((hidden states `[T, D]`, the taps joined or None), pools)"""
     head: Callable[[Any, jax.Array], jax.Array]
     """(weights, hidden states) -> logits"""
 
 
 @functools.lru_cache(maxsize=16)
-def programs(structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None) -> Programs:
-    """They take a model as the flat list of its arrays: a module costs ten times as much to pass."""
+def programs(
+    structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None, taps: tuple[int, ...] = ()
+) -> Programs:
+    """They take a model as the flat list of its arrays: a module costs ten times as much to pass.
+
+    `taps` are the layers whose inputs a draft model reads.
+    """
 
     def everywhere(x: jax.Array) -> jax.Array:
         return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, (), ()))
 
-    def forward(weights: list[Any], pools: list[Pages], batch: Batch) -> tuple[jax.Array, list[Pages]]:
+    def forward(weights: list[Any], pools: list[Pages], batch: Batch) -> tuple[Any, list[Pages]]:
         model = jax.tree.unflatten(structure, weights)
-        ragged = [Ragged(batch.starts, batch.lengths, table) for table in batch.tables]
-        pass_ = PagedPass(batch.positions, batch.live, backend, ragged, list(pools), layout.places)
+        pass_ = paged_pass(batch, backend, mesh, pools, layout)
         x = model.embed(jnp.maximum(batch.tokens, 0))
         if batch.features is not None:
             x = jnp.where(batch.tokens[:, None] < 0, batch.features.astype(x.dtype), x)
         hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)
-        if mesh is not None:
-            pass_.pools = jax.tree.map(
-                lambda x: jax.lax.with_sharding_constraint(x, _pool_sharding(x, mesh)), pass_.pools
-            )
-        return everywhere(hidden), pass_.pools
+        tapped = jnp.concatenate([pass_.streams[layer] for layer in taps], axis=-1) if taps else None
+        return jax.tree.map(lambda x: constrain(x, ("batch",)), (hidden, tapped)), pass_.pools
 
     def head(weights: list[Any], hidden: jax.Array) -> jax.Array:
         return everywhere(jax.tree.unflatten(structure, weights).logits(hidden))
@@ -66,22 +69,30 @@ def programs(structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None
     return Programs(jax.jit(forward, donate_argnums=1), jax.jit(head))
 
 
+def without_layers(model: CausalLM) -> list[Any]:
+    """The flat weights, with None for those of the layers. Each array costs microseconds to pass."""
+    return [None if path[0].name == "layers" else leaf for path, leaf in jax.tree.leaves_with_path(model)]
+
+
+def paged_pass(
+    batch: Batch, backend: Backend, mesh: Mesh | None, pools: list[Pages], layout: Layout
+) -> PagedPass:
+    ragged = [Ragged(batch.starts, batch.lengths, table) for table in batch.tables]
+    return PagedPass(batch.positions, batch.live, across(backend, mesh), ragged, list(pools), layout.places)
+
+
 @jax.jit
 def take_rows(hidden: jax.Array, rows: jax.Array) -> jax.Array:
-    """Zeros for a row past the end. Apart from `head`, so that this alone compiles for each pair of buckets."""
+    """Zeros for a row past the end. Apart from `head`, so only this compiles for each pair of buckets."""
     return hidden.at[rows].get(mode="fill", fill_value=0)
 
 
 def abstract_pools(
     backend: Backend, layout: Layout, count: int, settings: Settings, mesh: Mesh | None
 ) -> list[Pages]:
+    """With `count` pages for each rank."""
+    kernels = across(backend, mesh)
     pools = [
-        backend.pages(spec, count, settings.block_size, settings.kv_cache_dtype) for spec in layout.pools
+        kernels.pages(spec, count, settings.block_size, settings.kv_cache_dtype) for spec in layout.pools
     ]
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_pool_sharding(x, mesh)), pools
-    )
-
-
-def _pool_sharding(part: Any, mesh: Mesh | None) -> jax.sharding.Sharding:
-    return named(mesh, (None, None, "kv_heads"), part.shape)
+    return jax.tree.map(lambda x: x.update(sharding=named(mesh, ("device",), x.shape)), pools)

@@ -8,13 +8,13 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from quantization.tensor import Weight, as_weight
+from tpu_models import sharding
 from tpu_models.checkpoints.opened import Opened
 from tpu_models.checkpoints.placing import fill, to_device
-from tpu_models.engine.backends import notice
-from tpu_models.kernels.base import Backend, Packed
+from tpu_models.kernels.base import Backend, Packed, notice
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.layers.linear import Matrix
-from tpu_models.sharding import named
+from tpu_models.layers.linear import GroupedLinear, Linear, Matrix
+from tpu_models.layers.params import axes_of
 from weight_mapping.errors import ConfigError
 
 
@@ -23,6 +23,7 @@ def load_for_serving(opened: Opened, backend: Backend, mesh: Mesh | None) -> Cau
 
     def place(owner: nnx.Module, variable: nnx.Variable, weight: Weight) -> Any:
         packable = isinstance(owner, Matrix) and owner.packable and variable is owner.weight
+        packable = packable and _packs(backend, mesh)
         packed = backend.pack(weight, owner.activations) if packable else None  # type: ignore[attr-defined]
         return to_device(weight, variable.spec, mesh) if packed is None else packed
 
@@ -47,20 +48,28 @@ def prepare(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
         if hasattr(module, "prepare_for_serving"):
             module.prepare_for_serving()
     for _, module in nnx.iter_modules(model):
-        if backend.name == "cpu" and isinstance(module, Matrix):
+        if _packs(backend, mesh) and isinstance(module, Matrix):
             _pack(module, backend)
     for _, variable in nnx.iter_graph(model):
         if isinstance(variable, nnx.Variable) and not isinstance(variable.get_value(), Packed):
-            variable.set_value(_placed(variable, mesh))
-    if backend.name == "cpu":
+            variable.set_value(_placed(variable.get_value(), axes_of(variable), mesh))
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Linear | GroupedLinear) and not isinstance(module.weight.get_value(), Packed):
+            _arrange(module, backend, mesh)
+    if backend.name == "cpu" and model.embed_tokens is not None:  # A draft may borrow its target's.
         model.embed_tokens.dtype = jnp.dtype(jnp.float32)
     model.origin = None  # Models of one shape then share their compiled programs.
     return model
 
 
 def mesh_of(model: CausalLM) -> Mesh | None:
-    sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
-    return sharding.mesh if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh) else None
+    mesh = getattr(getattr(jax.tree.leaves(model)[0], "sharding", None), "mesh", None)
+    return sharding.make_mesh(mesh) if isinstance(mesh, Mesh) else None
+
+
+def _packs(backend: Backend, mesh: Mesh | None) -> bool:
+    """Packed weights lie on one device."""
+    return backend.name in ("cpu", "gpu") and (mesh is None or mesh.size == 1)
 
 
 def _pack(layer: Matrix, backend: Backend) -> None:
@@ -69,18 +78,33 @@ def _pack(layer: Matrix, backend: Backend) -> None:
         return
     if (packed := backend.pack(as_weight(weight), layer.activations)) is not None:
         layer.weight.set_value(packed)
-    else:
+    elif backend.name == "cpu":
         kind = jax.tree.leaves(weight)[0].dtype
         notice(f"The native CPU kernels cannot run some {kind} weights, which take the much slower XLA path.")
 
 
-def _placed(variable: nnx.Variable, mesh: Mesh | None) -> Any:
-    axes = variable.spec.axes if hasattr(variable, "spec") else ()
+def _arrange(layer: Matrix, backend: Backend, mesh: Mesh | None) -> None:
+    weight, axes = layer.weight.get_value(), axes_of(layer.weight)
 
-    def place(part: Any) -> Any:
-        sharding = named(mesh, axes, part.shape)
+    def arrange(weight: Any) -> Any:
+        aligned = weight if mesh is None else sharding.align_groups(mesh.shape, axes, weight)
+        return backend.arrange(aligned, layer.activations)
+
+    abstract = isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct)
+    layer.weight.set_value(
+        _placed(jax.eval_shape(arrange, weight) if abstract else arrange(weight), axes, mesh)
+    )
+
+
+def _placed(value: Any, axes: sharding.Axes, mesh: Any) -> Any:
+    def place(part: Any, where: jax.sharding.Sharding) -> Any:
         if isinstance(part, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=sharding)
-        return jax.device_put(part, sharding)
+            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=where)
+        return jax.device_put(part, where)
 
-    return jax.tree.map(place, variable.get_value())
+    parts, structure = jax.tree.flatten(value)
+    if mesh is None:
+        places = [sharding.named(None, (), ())] * len(parts)
+    else:
+        places = [NamedSharding(mesh, each) for each in sharding.part_partitions(mesh.shape, axes, value)]
+    return jax.tree.unflatten(structure, map(place, parts, places))

@@ -1,5 +1,7 @@
 """What a backend provides."""
 
+import functools
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +13,12 @@ from tpu_models.cache import CacheSpec
 
 Pages = Any
 """One layer's pool of pages: a pytree of arrays, laid out as its backend likes."""
+
+
+@functools.cache
+def notice(message: str) -> None:
+    """Tell the user, once."""
+    logging.getLogger("tpu_models").warning(message)
 
 
 class Ragged(NamedTuple):
@@ -28,7 +36,14 @@ class Ragged(NamedTuple):
 
 
 class Packed(ABC):
-    """A weight in a backend's own layout. Subclasses are pytrees. Results are float32."""
+    """A weight in a backend's own layout. Subclasses are pytrees. Results are float32.
+
+    One that lies on a mesh has `shape`, and `part_axes`: for each of its arrays, which axis of the weight
+    each of that array's axes is.
+    """
+
+    rounds_activations = True
+    """Whether `grouped_matmul` quantizes its input itself, where the layer asks for that."""
 
     @classmethod
     @abstractmethod
@@ -54,6 +69,10 @@ class Backend(ABC):
     @abstractmethod
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
         """Repack an `[out, in]` or `[E, in, out]` weight, reading it piecewise; None leaves it to XLA."""
+
+    def arrange(self, weight: Any, activations: Activations | None) -> Any:
+        """The form in which to hold a layer's array or `QArray`, by JAX operations that work on a mesh."""
+        return weight
 
     @abstractmethod
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:

@@ -30,9 +30,10 @@ def fusable(weights: Sequence[Any]) -> bool:
 
 def grouped_matmul(x: jax.Array, weight: Any, sizes: jax.Array, activations: Activations | None) -> jax.Array:
     """`x[rows, in]` against `[E, in, out]`, `sizes[e]` consecutive rows each. Further rows give 0."""
-    if isinstance(weight, Packed):
-        return weight.grouped_matmul(x, sizes)
-    return tiled_grouped_matmul(ops.round_activations(x, activations) if activations else x, weight, sizes)
+    packed = isinstance(weight, Packed)
+    if activations and not (packed and weight.rounds_activations):
+        x = ops.round_activations(x, activations)
+    return weight.grouped_matmul(x, sizes) if packed else tiled_grouped_matmul(x, weight, sizes)
 
 
 def per_head_matmul(x_TNI: jax.Array, weight_NIO: Any) -> jax.Array:

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import qwix
 from jax import lax
 
 from quantization.tensor import Activations, Weight
 from tpu_models.cache import KV, CacheSpec
 from tpu_models.kernels.base import Backend, Ragged
+from tpu_models.kernels.columns import Columns
 from tpu_models.kernels.dense import MASKED, einsum
 from tpu_models.kernels.grouped import tile_of
 
@@ -64,6 +66,10 @@ class XlaBackend(Backend):
     def pack(self, weight: Weight, activations: Activations | None) -> None:
         return None
 
+    def arrange(self, weight: Any, activations: Activations | None) -> Any:
+        turned = self.platform == "tpu" and isinstance(weight, qwix.QArray) and weight.ndim == 2
+        return Columns.of(weight, activations) if turned else weight
+
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> tuple[Store, ...]:
         numbers = "float8_e4m3fn" if dtype == "fp8" else dtype
         held = _BITS.get(numbers, numbers) if self.platform == "cpu" else numbers
@@ -84,14 +90,10 @@ class XlaBackend(Backend):
         scale: float,
         sinks_N: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Store, ...]]:
-        starts, lengths, table = map(jnp.asarray, batch)
+        starts, lengths, table = batch = Ragged(*map(jnp.asarray, batch))
         rows, counts = jnp.arange(len(q_TNH)), jnp.diff(starts)
-        owner = jnp.sum(rows[:, None] >= starts[1:-1], axis=1)
-        positions = lengths[owner] - starts[owner + 1] + rows
-        count, size = pages[0].data.shape[:2]
-        page = jnp.where(rows < starts[-1], table[owner, positions // size], count)
-        written = [k_TKH] if v_TKH is None else [k_TKH, v_TKH]
-        pages = tuple(store.write(page, positions % size, x) for store, x in zip(pages, written, strict=True))
+        owner, positions = _locate(rows, batch)
+        pages = write(k_TKH, v_TKH, pages, batch)
         attend = partial(_attend, pages=pages, spec=spec, scale=scale, sinks_N=sinks_N)
 
         # Sequences with one new token go together, and the others one tile of queries at a time.
@@ -112,6 +114,23 @@ class XlaBackend(Backend):
         if height > 1:
             result = lax.fori_loop(0, jnp.sum(-(-longer // height)), visit, result)
         return result.astype(q_TNH.dtype), pages
+
+
+def write(
+    k_TKH: jax.Array, v_TKH: jax.Array | None, pages: tuple[Store, ...], batch: Ragged
+) -> tuple[Store, ...]:
+    """The pool, with a step's keys and values in their pages."""
+    rows, (count, size) = jnp.arange(len(k_TKH)), pages[0].data.shape[:2]
+    owner, positions = _locate(rows, batch)
+    page = jnp.where(rows < batch.starts[-1], batch.table[owner, positions // size], count)
+    written = [k_TKH] if v_TKH is None else [k_TKH, v_TKH]
+    return tuple(store.write(page, positions % size, x) for store, x in zip(pages, written, strict=True))
+
+
+def _locate(rows: jax.Array, batch: Ragged) -> tuple[jax.Array, jax.Array]:
+    """The sequence of each row, and its position there."""
+    owner = jnp.sum(rows[:, None] >= batch.starts[1:-1], axis=1)
+    return owner, batch.lengths[owner] - batch.starts[owner + 1] + rows
 
 
 def _attend(

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from quantization.ops import round_activations
 from quantization.tensor import Activations
 from tpu_models.kernels import matmul
 from tpu_models.layers.params import Frozen, Init, Spec
@@ -75,6 +76,8 @@ class GroupedLinear(Matrix):
     """One linear layer per expert, with the weight `[E, in, out]`."""
 
     input_axis = 1
+    split: tuple[str, ...] = ()
+    """Inside `shard_map`: the mesh axes over which its inputs are split, and its results then summed."""
 
     def __init__(self, init: Init, groups: Axis, inputs: Axis, outputs: Axis, *, bias: bool = False) -> None:
         super().__init__(init, groups, inputs, outputs)
@@ -83,10 +86,20 @@ class GroupedLinear(Matrix):
     def __call__(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
         """`x` is `[rows, in]`, sorted so that group e owns the next `sizes[e]` rows."""
         owner = jnp.searchsorted(jnp.cumsum(sizes)[:-1], jnp.arange(len(x)), "right", method="compare_all")
+        activations, width = self.activations, x.shape[1]
+        # Permuting or rounding the inputs takes all of them.
+        if whole := self.split and (activations or self.input_order is not None):
+            x = jax.lax.all_gather(x, self.split, axis=1, tiled=True)
         if self.input_order is not None:
             x = jnp.take_along_axis(x, self.input_order[...][owner], axis=1)
-        y = matmul.grouped_matmul(x, self.weight.get_value(), sizes, self.activations)
-        return (y if self.bias is None else y + self.bias[...][owner]).astype(x.dtype)
+        if whole:
+            x, activations = round_activations(x, activations) if activations else x, None
+            x = jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(self.split) * width, width, axis=1)
+        y = matmul.grouped_matmul(x, self.weight.get_value(), sizes, activations)
+        if self.bias is not None:
+            bias = self.bias[...][owner]
+            y += jnp.where(jax.lax.axis_index(self.split) == 0, bias, 0) if self.split else bias
+        return y.astype(x.dtype)
 
 
 class PerHeadLinear(Matrix):

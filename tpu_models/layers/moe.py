@@ -1,13 +1,24 @@
 """The parts of a mixture of experts. Each architecture decides how its tokens are routed."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
+from jax.sharding import AbstractMesh, PartitionSpec
 
+from tpu_models import sharding
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.linear import GroupedLinear
 from tpu_models.layers.mlp import ACTIVATIONS
-from tpu_models.layers.params import Init, Spec
+from tpu_models.layers.params import Init, Spec, axes_of
+
+_WIDE = 4096
+"""Experts at least this wide are sliced over the `model` axis, as a dense layer is."""
+_SLAB = 16384
+"""The most rows that a device with a share of the experts holds at once."""
 
 
 class Router(nnx.Module):
@@ -28,11 +39,12 @@ class Experts(nnx.Module):
     def __init__(
         self, config: DecoderConfig, init: Init, count: int, width: int, *, bias: bool = False
     ) -> None:
-        experts, outer, inner = ("expert", count), ("embed", config.hidden_size), ("mlp", width)
+        experts = ("expert" if width >= _WIDE else "narrow_expert", count)
+        outer, inner = ("embed", config.hidden_size), ("mlp", width)
         self.gate_proj = GroupedLinear(init, experts, outer, inner, bias=bias)
         self.up_proj = GroupedLinear(init, experts, outer, inner, bias=bias)
         self.down_proj = GroupedLinear(init, experts, inner, outer, bias=bias)
-        self.count, self.activation = count, config.hidden_act
+        self.count, self.width, self.activation = count, width, config.hidden_act
 
     def __call__(
         self, x: jax.Array, chosen: jax.Array, weights: jax.Array, live: jax.Array | None = None
@@ -41,11 +53,9 @@ class Experts(nnx.Module):
         if live is not None:
             # Padding sorts after the last expert, where nothing computes it.
             chosen, weights = jnp.where(live[..., None], chosen, self.count), weights * live[..., None]
-        order = jnp.argsort(chosen.ravel(), stable=True)
-        sizes = jnp.sum(chosen.reshape(-1, 1) == jnp.arange(self.count), axis=0, dtype=jnp.int32)
-        rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-        rows = self.weighted(rows, sizes, weights.ravel()[order, None])
-        return rows[jnp.argsort(order)].reshape(*chosen.shape, -1).sum(-2).astype(x.dtype)
+        if (mesh := sharding.mesh_under(x)) is not None:
+            return _mix_on_mesh(self, x, chosen, weights, mesh)
+        return _mix(self, x, chosen, weights, self.count)
 
     def weighted(self, rows: jax.Array, sizes: jax.Array, weights: jax.Array) -> jax.Array:
         return self.compute(rows, sizes) * weights
@@ -55,3 +65,79 @@ class Experts(nnx.Module):
 
     def activate(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         return ACTIVATIONS[self.activation](gate) * up
+
+
+def _sort(chosen: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The order that sorts the choices by expert, and how many each expert has."""
+    sizes = jnp.sum(chosen.reshape(-1, 1) == jnp.arange(count), axis=0, dtype=jnp.int32)
+    return jnp.argsort(chosen.ravel(), stable=True), sizes
+
+
+def _mix(experts: Experts, x: jax.Array, chosen: jax.Array, weights: jax.Array, count: int) -> jax.Array:
+    order, sizes = _sort(chosen, count)
+    rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
+    rows = experts.weighted(rows, sizes, weights.ravel()[order, None])
+    return rows[jnp.argsort(order)].reshape(*chosen.shape, -1).sum(-2).astype(x.dtype)
+
+
+def _mix_in_slabs(
+    experts: Experts, x: jax.Array, chosen: jax.Array, weights: jax.Array, count: int
+) -> jax.Array:
+    """`_mix` where most choices are other devices' experts. Those sort last, in slabs that are skipped."""
+    order, sizes = _sort(chosen, count)
+    height = min(_SLAB, -(-2 * len(order) * count // experts.count))
+    order, ends, x_TD = (
+        jnp.pad(order, (0, -len(order) % height)),
+        jnp.cumsum(sizes),
+        x.reshape(-1, x.shape[-1]),
+    )
+
+    def add(total: jax.Array, start: jax.Array) -> jax.Array:
+        picked = lax.dynamic_slice_in_dim(order, start, height)
+        scales = jnp.where(start + jnp.arange(height) < ends[-1], weights.ravel()[picked], 0)
+        tokens, own = picked // chosen.shape[-1], jnp.diff(jnp.clip(ends - start, 0, height), prepend=0)
+        return total.at[tokens].add(experts.weighted(x_TD[tokens], own, scales[:, None]))
+
+    @jax.checkpoint
+    def visit(total: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
+        return lax.cond(start < ends[-1], add, lambda total, _: total, total, start), None
+
+    total, _ = lax.scan(visit, jnp.zeros(x_TD.shape, jnp.float32), jnp.arange(0, len(order), height))
+    return total.reshape(x.shape).astype(x.dtype)
+
+
+@partial(jax.jit, static_argnames="mesh")
+def _mix_on_mesh(
+    experts: Experts, x: jax.Array, chosen: jax.Array, weights: jax.Array, mesh: AbstractMesh
+) -> jax.Array:
+    """Tokens travel and weights stay: a device runs its own experts on the tokens of all its peers."""
+    sizes, structure = mesh.shape, jax.tree.structure(experts)
+    by_expert, by_width, _ = sharding.splits(
+        sizes, axes_of(experts.down_proj.weight), (experts.count, experts.width, x.shape[-1])
+    )
+    (by_token,) = sharding.splits(sizes, ("batch",), x.shape[:1])
+    peers = tuple(name for name in by_expert if name in by_token)
+    summed = tuple(name for name in (*by_expert, *by_width) if name not in peers)
+    count = experts.count // sharding.shards(sizes, by_expert)
+    parts, partitions = [], []
+    for variable in jax.tree.leaves(experts, is_leaf=lambda node: isinstance(node, nnx.Variable)):
+        value = sharding.align_groups(sizes, axes_of(variable), variable.get_value())
+        parts += jax.tree.leaves(value)
+        partitions += sharding.part_partitions(sizes, axes_of(variable), value)
+
+    def on_device(parts: list[jax.Array], routed: Any) -> jax.Array:
+        share = jax.tree.unflatten(structure, parts)
+        share.down_proj.split = by_width
+        x, chosen, weights = lax.all_gather(routed, peers, tiled=True) if peers else routed
+        chosen -= lax.axis_index(by_expert) * count if by_expert else 0
+        here = (chosen >= 0) & (chosen < count)
+        mix = _mix_in_slabs if by_expert and chosen.size > _SLAB else _mix
+        y = mix(share, x, jnp.where(here, chosen, count), weights * here, count)
+        y = lax.psum_scatter(y, peers, tiled=True) if peers else y
+        return lax.psum(y, summed) if summed else y
+
+    tokens = PartitionSpec(by_token or None)
+    run = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(partitions, tokens), out_specs=tokens, check_vma=False
+    )
+    return run(parts, (x, chosen, weights))

@@ -20,6 +20,11 @@ class Spec:
     """Stays in float32 whatever the model's dtype."""
 
 
+def axes_of(variable: nnx.Variable) -> tuple[str | None, ...]:
+    """A variable that a user added has none, and is replicated."""
+    return variable.spec.axes if hasattr(variable, "spec") else ()
+
+
 class Frozen(nnx.Variable):
     """A stored tensor that is no parameter, and that `nnx.grad` leaves alone."""
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from tpu_models.cache import CacheSpec
 from tpu_models.kernels.base import Backend, Pages, Ragged
 from tpu_models.kernels.dense import dense_attention
+from tpu_models.kernels.tpu import flash
+from tpu_models.sharding import constrain
 
 Layer = Callable[[jax.Array, "Pass"], jax.Array]
 
@@ -37,7 +39,8 @@ class Pass(ABC):
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         """Apply the decoder's layer of that index."""
-        return layer(x, self)
+        # Without this, parameters that are split over the batch's axes would split the stream's width.
+        return constrain(layer(constrain(x, ("batch",)), self), ("batch",))
 
 
 @dataclass
@@ -81,13 +84,16 @@ class DensePass(Pass):
         sinks_N: jax.Array | None = None,
     ) -> jax.Array:
         values = k_TKH[..., : spec.stores.value_dim] if v_TKV is None else v_TKV
+        if flash.serves(q_TNH):
+            how: dict[str, Any] = {"reach": spec.reach, "scale": scale, "sinks_N": sinks_N}
+            return flash.flash_attention(q_TNH, k_TKH, values, self.offsets, self.live, **how)
         first = jnp.arange(self.offsets.shape[1]) - self.offsets + spec.reach.first(self.offsets)
         return dense_attention(q_TNH, k_TKH, values, first, self.live, scale=scale, sinks_N=sinks_N)
 
 
 @dataclass
 class PagedPass(Pass):
-    """One engine step: ragged `[T]` tokens, whose keys and values go to pages. Replaces its `pools` in turn."""
+    """One engine step: ragged `[T]` tokens, whose keys and values go to pages. Replaces its `pools`."""
 
     positions: jax.Array
     live: jax.Array
@@ -97,12 +103,16 @@ class PagedPass(Pass):
     pools: list[Pages]
     places: Sequence[tuple[int, int]] = ((0, 0),)
     """The group and the pool of each layer."""
+    streams: dict[int, jax.Array] = field(default_factory=dict)
+    """The input of each layer that has run, and the output of the last."""
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         group, pool = self.places[index]
+        self.streams[index] = x
         x, self.pools[pool] = _run_layer(
             layer, x, self.positions, self.live, self.backend, self.batches[group], self.pools[pool]
         )
+        self.streams[index + 1] = x
         return x
 
     def attend(
@@ -134,4 +144,5 @@ def _run_layer(
 ) -> tuple[jax.Array, Pages]:
     """Jitted so that layers of one kind are traced once. Padding stays zero, which kernels skip."""
     pass_ = PagedPass(positions, live, backend, [batch], [pages])
-    return jnp.where(live[:, None], layer(x, pass_), 0), pass_.pools[0]
+    x = jnp.where(live[:, None], layer(constrain(x, ("batch",)), pass_), 0)
+    return constrain(x, ("batch",)), pass_.pools[0]

@@ -1,0 +1,108 @@
+"""Compiles the engine's step for published models at full size, and prints the table in docs/tpu.md.
+
+Needs the tpu extra and each config.json, but no TPU and no weights. The status is 1 if a property fails.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROWS = [
+    ("meta-llama/Llama-3.1-8B-Instruct", "v5e-4"),
+    ("meta-llama/Llama-3.3-70B-Instruct", "v6e-8"),
+    ("Qwen/Qwen3-8B", "v6e-1"),
+    ("Qwen/Qwen3-30B-A3B-FP8", "v6e-4"),
+    ("openai/gpt-oss-120b", "v6e-8"),
+    ("meta-llama/Llama-4-Scout-17B-16E-Instruct", "v6e-16"),
+    ("deepseek-ai/DeepSeek-R1", "v6e-64"),
+    ("deepseek-ai/DeepSeek-R1", "tpu7x-16"),
+]
+HEADER = (
+    "Model",
+    "Slice",
+    "Mesh",
+    "Weights, GiB",
+    "Cache, tokens",
+    "Decode bound, tokens/s",
+    "Decode temporaries, MiB",
+    "Prefill temporaries, MiB",
+    "Kernels",
+    "Collectives in decode",
+    "Fails",
+)
+KERNELS = {"RPA": "attention", "mla": "latent attention", "gmm": "experts"}
+
+
+def plan(source: str, tpu: str, saved: Path | None) -> dict:
+    """In a process of its own, which gives the compiler's memory back."""
+    if saved and saved.exists():
+        return json.loads(saved.read_text())
+    command = [sys.executable, "-m", "tpu_models", "plan", source, "--tpu", tpu, "--compile", "--json"]
+    text = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    if saved:
+        saved.write_text(text)
+    return json.loads(text)
+
+
+def failures(found: dict, config: dict) -> list[str]:
+    programs, decode = found["compiled"].values(), found["compiled"]["decode"]
+    layers, kernels = config["num_hidden_layers"], " ".join(decode["kernels"])
+    sparse, chips = "num_experts_per_tok" in config, found["chips"]
+    devices = found["mesh"]["data"] * found["mesh"]["expert"] * found["mesh"]["model"] // chips
+    properties = {
+        "kernels": ("RPA" in kernels or "mla" in kernels.lower()) and ("gmm" in kernels) == sparse,
+        "cache in place": all(program["cache_in_place"] for program in programs),
+        "no weight copied": not any(program["weight_copies"] for program in programs),
+        "temporaries": devices * decode["temporary_bytes"] < 0.05 * found["memory_bytes_per_chip"],
+        # The embedding takes one more.
+        "all-reduces": sparse
+        or decode["collectives"] == ({"all-reduce": 2 * layers + 1} if chips > 1 else {}),
+    }
+    return [name for name, holds in properties.items() if not holds]
+
+
+def cells(found: dict) -> list[str]:
+    decode, prefill = found["compiled"]["decode"], found["compiled"]["prefill"]
+    kernels = " ".join(decode["kernels"]).lower()
+    return [
+        ", ".join(f"{axis} {size}" for axis, size in found["mesh"].items() if size > 1) or "one chip",
+        f"{found['weight_bytes_per_chip'] / 2**30:.1f}",
+        f"{found['kv_cache_tokens']:,}",
+        f"{found['decode_tokens_per_second_bound']:.0f}",
+        *(f"{program['temporary_bytes'] / 2**20:,.0f}" for program in (decode, prefill)),
+        ", ".join(name for word, name in KERNELS.items() if word.lower() in kernels),
+        ", ".join(f"{count} {name}" for name, count in decode["collectives"].items()) or "none",
+    ]
+
+
+def main() -> None:
+    from weight_mapping import folder, hub
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--configs", type=Path, help="holds a folder OWNER--NAME for each model, in place of the hub"
+    )
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for each row's JSON; rows found there are not compiled"
+    )
+    parser.add_argument("only", nargs="*", help="words that select rows, such as Qwen or tpu7x")
+    arguments, failed = parser.parse_args(), False
+    print(f"| {' | '.join(HEADER)} |\n|{' --- |' * len(HEADER)}")
+    for model, tpu in ROWS:
+        if arguments.only and not any(word in f"{model} {tpu}" for word in arguments.only):
+            continue
+        name = model.split("/")[1]
+        source = str(arguments.configs / model.replace("/", "--")) if arguments.configs else model
+        config = folder.read_config(hub.locate(source, None, weights=False))
+        found = plan(source, tpu, arguments.keep and arguments.keep / f"{name}-{tpu}.json")
+        wrong = failures(found, config.get("text_config", config)) if found["fits"] else ["fit"]
+        figures = cells(found) if found["fits"] else [""] * (len(HEADER) - 3)
+        print(f"| {' | '.join([name, tpu, *figures, ', '.join(wrong) or 'none'])} |", flush=True)
+        failed |= bool(wrong)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Any attention kernel on a mesh: each device runs it on its own sequences and its own heads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+
+from quantization.tensor import Activations, Weight
+from tpu_models import sharding
+from tpu_models.cache import KV, CacheSpec
+from tpu_models.kernels.base import Backend, Pages, Ragged
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Deals heads out evenly. Too few key heads are repeated, sharing out their queries; the rest is padding.
+
+    This happens to activations, so weights keep their shapes. Where the counts divide, it does nothing.
+    """
+
+    keys: int
+    devices: int
+
+    @property
+    def copies(self) -> int:
+        return max(1, self.devices // self.keys)
+
+    @property
+    def keys_each(self) -> int:
+        return -(-self.keys // self.devices)
+
+    def deal_keys(self, k_TKH: jax.Array) -> jax.Array:
+        return _pad(jnp.repeat(k_TKH, self.copies, axis=-2), -2, self.devices)
+
+    def deal_queries(self, q_TNH: jax.Array) -> jax.Array:
+        *lead, _, size = q_TNH.shape
+        q_TKGH = _pad(q_TNH.reshape(*lead, self.keys, -1, size), -2, self.copies)
+        q_TKGH = _pad(q_TKGH.reshape(*lead, self.keys * self.copies, -1, size), -3, self.devices)
+        return q_TKGH.reshape(*lead, -1, size)
+
+    def collect(self, y_TNV: jax.Array, heads: int) -> jax.Array:
+        """Undoes `deal_queries`."""
+        *lead, _, size = y_TNV.shape
+        y_TKGV = y_TNV.reshape(*lead, self.keys_each * self.devices, -1, size)
+        y_TKGV = y_TKGV[..., : self.keys * self.copies, :, :].reshape(*lead, self.keys, -1, size)
+        return y_TKGV[..., : heads // self.keys, :].reshape(*lead, heads, size)
+
+
+def _pad(x: jax.Array, axis: int, multiple: int) -> jax.Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple)
+    return jnp.pad(x, widths) if widths[axis][1] else x
+
+
+def on_each_device(
+    attend: Callable[..., tuple[jax.Array, Pages]],
+    mesh: Any,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array | None,
+    sinks: jax.Array | None,
+    batch: Any,
+    pages: Pages = None,
+) -> tuple[jax.Array, Pages]:
+    """Runs `attend(q, k, v, sinks, batch, pages)`. Axis 0 of `q`, `k`, `v` and `batch` is the batch."""
+    heads, sizes, count = Heads(k.shape[-2], mesh.shape.get("model", 1)), mesh.shape, q.shape[-2]
+    q, (k, v) = heads.deal_queries(q), jax.tree.map(heads.deal_keys, (k, v))
+    sinks = None if sinks is None else heads.deal_queries(sinks[:, None])[:, 0]
+    by_head = sharding.partition(sizes, ("batch", *[None] * (q.ndim - 3), "heads"), q.shape)
+    by_device = sharding.partition(sizes, ("device",), (mesh.size,))
+    inputs = (by_head, by_head, by_head, PartitionSpec(by_head[-2]), PartitionSpec(by_head[0]), by_device)
+    result, pages = jax.shard_map(
+        attend, mesh=mesh, in_specs=inputs, out_specs=(by_head, by_device), check_vma=False
+    )(q, k, v, sinks, batch, pages)
+    return heads.collect(result, count), pages
+
+
+@dataclass(frozen=True)
+class ShardedBackend(Backend):
+    """A pool joins the devices' own along axis 0, whatever their layout, and a batch joins the ranks'."""
+
+    each: Backend
+    mesh: Mesh
+    name = "sharded"
+
+    def pack(self, weight: Weight, activations: Activations | None) -> None:
+        return None
+
+    def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
+        pool = self.each.pages(self._share(spec), count, size, dtype)
+        return jax.tree.map(lambda x: x.update(shape=(self.mesh.size * x.shape[0], *x.shape[1:])), pool)
+
+    def attend(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKH: jax.Array | None,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None,
+    ) -> tuple[jax.Array, Pages]:
+        def attend(q: Any, k: Any, v: Any, sinks: Any, batch: Ragged, pages: Pages) -> Any:
+            return self.each.attend(q, k, v, pages, batch, spec=self._share(spec), scale=scale, sinks_N=sinks)
+
+        return on_each_device(attend, self.mesh, q_TNH, k_TKH, v_TKH, sinks_N, batch, pages)
+
+    def _share(self, spec: CacheSpec) -> CacheSpec:
+        if not isinstance(spec.stores, KV):
+            return spec
+        heads = Heads(spec.stores.heads, self.mesh.shape.get("model", 1))
+        return replace(spec, stores=KV(heads.keys_each, spec.stores.dim))
+
+
+def across(backend: Backend, mesh: Mesh | None) -> Backend:
+    return backend if mesh is None or mesh.size == 1 else ShardedBackend(backend, mesh)

@@ -1,0 +1,1 @@
+"""Kernels for TPUs: tokamax's for an engine, and JAX's flash attention for the dense pass."""

@@ -1,0 +1,24 @@
+"""Which TPU a program is for, and whether tokamax has kernels for it."""
+
+import importlib.metadata
+import re
+
+_TOKAMAX = (0, 0, 18)
+
+
+def generation(device_kind: str) -> int:
+    """6 for `TPU v6 lite`, and 0 for what is no TPU."""
+    found = re.match(r"TPU ?v?(\d+)", device_kind)
+    return int(found[1]) if found else 0
+
+
+def why_no_kernels(generation: int) -> str | None:
+    if generation < 5:
+        return "they need a TPU v5 or later"
+    try:
+        version = importlib.metadata.version("tokamax")
+    except importlib.metadata.PackageNotFoundError:
+        version = "0"
+    if tuple(map(int, re.findall(r"\d+", version))) < _TOKAMAX:
+        return "they need `pip install 'tpu-models[tpu]'` on Python 3.12 or later"
+    return None

@@ -1,0 +1,32 @@
+"""Chunked attention as full attention: each chunk that a step touches becomes a sequence of its own."""
+
+import jax.numpy as jnp
+
+from tpu_models.kernels.base import Ragged
+from weight_mapping.errors import ConfigError
+
+
+def by_chunk(batch: Ragged, tokens: int, chunk: int, page_size: int) -> Ragged:
+    """The rows stay where they are."""
+    starts, lengths, table = map(jnp.asarray, batch)
+    pages, counts = chunk // page_size, jnp.diff(starts)
+    if table.shape[1] <= pages:
+        return batch
+    if chunk % page_size:
+        raise ConfigError(
+            f"The TPU kernel needs a `block_size` that divides the model's attention chunks of {chunk} "
+            f'tokens, not {page_size}. Change it, or use backend="xla".'
+        )
+    begins = lengths - counts
+    pieces = jnp.where(counts > 0, (lengths - 1) // chunk - begins // chunk + 1, 0)
+    ends = jnp.cumsum(pieces)
+    index = jnp.arange(min(tokens, 2 * len(lengths) + tokens // chunk))
+    owner, used = jnp.sum(index[:, None] >= ends[:-1], axis=1), index < ends[-1]
+    number = begins[owner] // chunk + index - (ends - pieces)[owner]
+    first_rows = starts[owner] + jnp.maximum(number * chunk - begins[owner], 0)
+    columns = number[:, None] * pages + jnp.arange(pages)
+    return Ragged(
+        jnp.append(jnp.where(used, first_rows, starts[-1]), starts[-1]),
+        jnp.where(used, jnp.minimum(lengths[owner] - number * chunk, chunk), 0),
+        table.at[owner[:, None], columns].get(mode="fill", fill_value=0) * used[:, None],
+    )

@@ -1,0 +1,87 @@
+"""Compiling the engine's own programs for a slice, and reading what the compiler says of them."""
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpu_models import sharding
+from tpu_models.engine.batches import Buckets, assemble, bucket
+from tpu_models.engine.scheduler import StepPlan
+from tpu_models.engine.step import programs
+from tpu_models.planning import hlo
+from tpu_models.planning.deployment import Deployment
+from weight_mapping.errors import Error
+
+
+class TooLarge(Error):
+    """The compiler found that a program needs more memory than a device has."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Bytes are the compiler's, for one device. Tokens are those of one rank."""
+
+    tokens: int
+    argument_bytes: int
+    temporary_bytes: int
+    output_bytes: int
+    aliased_bytes: int
+    """Of the outputs, which take the place of donated arguments."""
+    kernels: dict[str, int]
+    collectives: dict[str, int]
+    weight_copies: list[str]
+    cache_in_place: bool
+    seconds: float
+
+
+def compile_step(deployment: Deployment, tokens: int) -> tuple[Program, str]:
+    """The step for the bucket that holds so many tokens, and its HLO."""
+    settings, mesh, pools = deployment.settings, deployment.mesh, deployment.pools()
+    tokens = bucket(Buckets.of(settings, deployment.backend.name).tokens, tokens)
+    pages = -(-settings.max_model_len // settings.block_size)
+    idle = StepPlan([], np.zeros((len(deployment.layout.groups), 1, pages), np.int32))
+    batch, _ = assemble([idle] * sharding.attention_ranks(mesh), tokens, settings.max_num_seqs)
+    return _compile(deployment, "forward", tokens, pools, pools, batch)
+
+
+def compile_head(deployment: Deployment) -> tuple[Program, str]:
+    """The logits of the most rows that a step samples at once."""
+    rows, model = Buckets.of(deployment.settings, deployment.backend.name).rows[-1], deployment.model
+    everywhere = sharding.named(deployment.mesh, (), ())
+    hidden = jax.ShapeDtypeStruct(
+        (rows, model.config.hidden_size), model.embed_tokens.dtype, sharding=everywhere
+    )
+    return _compile(deployment, "head", rows, [], hidden)
+
+
+def _compile(
+    deployment: Deployment, name: str, tokens: int, pools: Any, *arguments: Any
+) -> tuple[Program, str]:
+    (weights, structure), start = jax.tree.flatten(deployment.model), time.monotonic()
+    program = getattr(programs(structure, deployment.backend, deployment.layout, deployment.mesh), name)
+    try:
+        with jax.sharding.use_abstract_mesh(deployment.mesh.abstract_mesh):
+            compiled = program.lower(weights, *arguments).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise TooLarge(re.sub(r"\s+", " ", str(error))[:300]) from None
+    text, memory = compiled.as_text(), compiled.memory_analysis()
+    shapes = {x.sharding.shard_shape(x.shape) for x in jax.tree.leaves(pools)}
+    aliased = not shapes or memory.alias_size_in_bytes >= deployment.pool_bytes()
+    return Program(
+        tokens=tokens,
+        argument_bytes=memory.argument_size_in_bytes,
+        temporary_bytes=memory.temp_size_in_bytes,
+        output_bytes=memory.output_size_in_bytes,
+        aliased_bytes=memory.alias_size_in_bytes,
+        kernels=hlo.kernels(text),
+        collectives=hlo.collectives(text),
+        weight_copies=hlo.weight_copies(text),
+        cache_in_place=aliased and not hlo.copies_of(text, shapes),
+        seconds=round(time.monotonic() - start, 1),
+    ), text

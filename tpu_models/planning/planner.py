@@ -1,0 +1,138 @@
+"""The answer of `tpu-models plan`."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tpu_models import sharding
+from tpu_models.checkpoints.loading import open_model
+from tpu_models.checkpoints.meshes import bytes_per_device
+from tpu_models.engine.backends import choose_backend
+from tpu_models.engine.settings import Settings
+from tpu_models.kernels.base import Backend
+from tpu_models.kernels.tpu.backend import TpuBackend
+from tpu_models.kernels.xla import XlaBackend
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.planning import libtpu, slices
+from tpu_models.planning.compiling import Program, TooLarge, compile_head, compile_step
+from tpu_models.planning.deployment import Deployment, abstract_mesh
+from weight_mapping import hub
+from weight_mapping.errors import ConfigError
+
+_RECIPES = ("int8", "int4")
+"""From the most faithful to the smallest."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    tpu: str
+    chips: int
+    fits: bool
+    mesh: dict[str, int]
+    backend: str
+    memory_bytes_per_chip: int
+    weight_bytes_per_chip: int
+    kv_cache_bytes_per_chip: int = 0
+    kv_cache_tokens: int = 0
+    """On the whole slice, if every layer keeps every token. Windows and chunks keep fewer."""
+    max_model_len: int = 0
+    decode_tokens_per_second_bound: float | None = None
+    """For one sequence, if reading the weights were all that took time."""
+    smallest_slice: str | None = None
+    """Where the model does not fit: the smallest slice of these chips that it does."""
+    recipe: str | None = None
+    """Where it does not fit: the most faithful recipe with which it does."""
+    compiled: dict[str, Program] | None = None
+    compiler_error: str | None = None
+    hlo: str = field(default="", repr=False)
+
+
+def plan(
+    source: hub.Source,
+    tpu: str,
+    settings: Settings | None = None,
+    *,
+    mesh: sharding.Sizes | None = None,
+    backend: str = "auto",
+    compile: bool = False,
+    **loading: Any,
+) -> Plan:
+    """`settings`, `mesh`, `backend` and `loading` are as for `LLM`."""
+    target, settings = slices.find(tpu), settings or Settings()
+    if backend not in ("auto", "tpu", "xla"):
+        raise ConfigError(f"On a TPU `backend` must be auto, tpu or xla, not {backend!r}.")
+    devices = libtpu.devices_of(target) if compile else None
+
+    def abstract(**changes: Any) -> CausalLM:
+        return open_model(source, weights="abstract", **loading | changes).model
+
+    model, generation = abstract(), target.chip.generation
+    on: Any = abstract_mesh(model, target, mesh)
+    kernels: Backend = (
+        XlaBackend("tpu") if backend == "xla" or generation < 5 else TpuBackend(generation=generation)
+    )
+    if devices:
+        on = sharding.make_mesh(on.shape, devices)
+        kernels = choose_backend(backend, on)
+    deployment, each = Deployment.of(model, target, on, kernels, settings), target.chip.devices
+    result = Plan(
+        tpu=target.name,
+        chips=target.chips,
+        fits=deployment.fits(),
+        mesh=dict(on.shape),
+        backend=kernels.name,
+        memory_bytes_per_chip=each * target.chip.memory,
+        weight_bytes_per_chip=each * deployment.weight_bytes,
+    )
+    if not result.fits:
+        return _with_remedies(result, deployment, model, abstract)
+    deployment = deployment.fitted()
+    settings = deployment.settings
+    result = replace(
+        result,
+        kv_cache_bytes_per_chip=each * deployment.pool_bytes(),
+        kv_cache_tokens=sharding.attention_ranks(on) * settings.num_blocks * settings.block_size,
+        max_model_len=settings.max_model_len,
+        decode_tokens_per_second_bound=round(target.chip.bandwidth / deployment.bytes_per_token(), 1),
+    )
+    return _with_programs(result, deployment) if compile else result
+
+
+def _with_programs(result: Plan, deployment: Deployment) -> Plan:
+    try:
+        compiled = {
+            "decode": compile_step(deployment, deployment.settings.max_num_seqs),
+            "prefill": compile_step(deployment, deployment.settings.max_num_batched_tokens),
+            "head": compile_head(deployment),
+        }
+    except TooLarge as error:
+        return replace(result, fits=False, compiler_error=str(error))
+    programs = {name: program for name, (program, _) in compiled.items()}
+    return replace(result, compiled=programs, hlo=compiled["decode"][1])
+
+
+def _with_remedies(
+    result: Plan, tried: Deployment, model: CausalLM, abstract: Callable[..., CausalLM]
+) -> Plan:
+    def fits(model: CausalLM, target: slices.Slice) -> bool:
+        mesh = abstract_mesh(model, target)
+        light = bytes_per_device(model, mesh.shape) < target.chip.memory  # Much quicker than the rest.
+        return light and Deployment.of(model, target, mesh, tried.backend, tried.settings).fits()
+
+    with _quiet():
+        smallest = next((each.name for each in tried.slice.chip.slices if fits(model, each)), None)
+        recipe = next((name for name in _RECIPES if fits(abstract(quantization=name), tried.slice)), None)
+    return replace(result, smallest_slice=smallest, recipe=recipe)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Notices about what the user did not ask for would only confuse."""
+    log = logging.getLogger("tpu_models")
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
