@@ -1,4 +1,4 @@
-"""Compiles the native CPU kernels into the wheel. Without them the package still installs, and runs on XLA."""
+"""Compiles the native CPU kernels into the wheel. Without them the package still installs."""
 
 import runpy
 from pathlib import Path

@@ -93,14 +93,18 @@ class World:
         return (weights / (weights.sum(-1, keepdims=True) + sink) @ v).swapaxes(0, 1)
 
 
+def case(spec, heads, **others):
+    return {"spec": spec, "heads": heads, **others}
+
+
 CASES = {
-    "grouped": dict(spec=CacheSpec(KV(2, 64), Full()), heads=6, dtype="bfloat16"),
-    "odd": dict(spec=CacheSpec(KV(3, 5), Full()), heads=3, page_size=3),
-    "sliding": dict(spec=CacheSpec(KV(1, 80), Sliding(21)), heads=7, sinks=True, dtype="float16"),
-    "wide-window": dict(spec=CacheSpec(KV(2, 16), Sliding(140)), heads=4, page_size=40, dtype="int8"),
-    "chunked": dict(spec=CacheSpec(KV(2, 24), Chunked(50)), heads=2, page_size=4, dtype="fp8", sinks=True),
-    "latent": dict(spec=CacheSpec(Latent(72, 64), Full()), heads=52, page_size=32, dtype="bfloat16"),
-    "latent-int8": dict(spec=CacheSpec(Latent(13, 9), Full()), heads=5, page_size=1, dtype="int8"),
+    "grouped": case(CacheSpec(KV(2, 64), Full()), 6, dtype="bfloat16"),
+    "odd": case(CacheSpec(KV(3, 5), Full()), 3, page_size=3),
+    "sliding": case(CacheSpec(KV(1, 80), Sliding(21)), 7, sinks=True, dtype="float16"),
+    "wide-window": case(CacheSpec(KV(2, 16), Sliding(140)), 4, page_size=40, dtype="int8"),
+    "chunked": case(CacheSpec(KV(2, 24), Chunked(50)), 2, page_size=4, dtype="fp8", sinks=True),
+    "latent": case(CacheSpec(Latent(72, 64), Full()), 52, page_size=32, dtype="bfloat16"),
+    "latent-int8": case(CacheSpec(Latent(13, 9), Full()), 5, page_size=1, dtype="int8"),
 }
 
 

@@ -1,7 +1,6 @@
 """Memory for packed weights."""
 
 import contextlib
-import math
 import mmap
 import threading
 
@@ -13,7 +12,7 @@ _SLAB = 256 << 20
 
 
 class Arena:
-    """Zeroed arrays, aligned so that JAX adopts them, and side by side so that small ones share huge pages.
+    """Zeroed bytes, aligned so that JAX adopts them, and side by side so that small arrays share huge pages.
 
     Only what is written becomes resident. A slab goes back to the system with the last of its arrays.
     """
@@ -22,18 +21,29 @@ class Arena:
         self._free = np.empty(0, np.uint8)
         self._lock = threading.Lock()
 
-    def zeros(self, *shape: int) -> np.ndarray:
-        size = math.prod(shape)
+    def zeros(self, size: int) -> np.ndarray:
+        if size > _SLAB // 8:
+            return _slab(size)
         with self._lock:
             if size > len(self._free):
-                self._free = _slab(max(size, _SLAB))
+                self._free = _slab(_SLAB)
             result, self._free = self._free[:size], self._free[size + -size % _LINE :]
-        return result.reshape(shape)
+        return result
+
+
+def release(unused: np.ndarray) -> None:
+    """Give the whole pages within a part of an arena's array back to the system."""
+    slab = unused.base
+    assert isinstance(slab, np.ndarray)
+    start = unused.ctypes.data - slab.ctypes.data
+    first, end = start + -start % mmap.PAGESIZE, (start + unused.size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < end:
+        slab.base.madvise(mmap.MADV_DONTNEED, first, end - first)  # type: ignore[union-attr]
 
 
 def _slab(size: int) -> np.ndarray:
     memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not every Linux.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    slab = np.frombuffer(memory, np.uint8)
-    return slab[-slab.ctypes.data % _HUGE_PAGE :]
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
+    return np.ndarray(len(memory), np.uint8, memory)[start : start + size]

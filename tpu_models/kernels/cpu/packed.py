@@ -38,8 +38,8 @@ class Layout:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class CpuPacked(Packed):
-    parts: tuple[jax.Array, ...]
-    """The codes, then the scales if there are any: bytes `[matrices, panels, bytes]`."""
+    data: jax.Array
+    """The bytes of the codes, then of the scales: one array, since each costs microseconds in every step."""
     layout: Layout = dataclasses.field(metadata={"static": True})
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     """Of the weight before it was packed."""
@@ -51,18 +51,18 @@ class CpuPacked(Packed):
             alike = {i: weight for i, weight in enumerate(weights) if weight.layout == layout}
             rows = _rows_of(x, layout)
             shapes = [_floats(len(rows), weight.shape[0]) for weight in alike.values()]
-            parts = [part for weight in alike.values() for part in weight.parts]
-            results.update(zip(alike, layout.call("matmuls", shapes)(rows, *parts), strict=True))
+            data = [weight.data for weight in alike.values()]
+            results.update(zip(alike, layout.call("matmuls", shapes)(rows, *data), strict=True))
         return [results[i].reshape(*x.shape[:-1], weight.shape[0]) for i, weight in enumerate(weights)]
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
         call = self.layout.call("grouped_matmul", _floats(len(x), self.shape[-1]))
-        return call(_rows_of(x, self.layout), sizes.astype(jnp.int32), *self.parts)
+        return call(_rows_of(x, self.layout), sizes.astype(jnp.int32), self.data)
 
     def rows(self, ids: jax.Array) -> jax.Array:
         outputs, inputs = self.shape
         call = self.layout.call("rows", _floats(ids.size, inputs))
-        return call(ids.astype(jnp.int32), *self.parts, outputs=np.int64(outputs)).reshape(*ids.shape, inputs)
+        return call(ids.astype(jnp.int32), self.data, outputs=np.int64(outputs)).reshape(*ids.shape, inputs)
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

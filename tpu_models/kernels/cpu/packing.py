@@ -11,7 +11,7 @@ import numpy as np
 
 from quantization.tensor import Activations, QuantizedTensor, Weight
 from tpu_models.kernels.cpu import library
-from tpu_models.kernels.cpu.arena import Arena
+from tpu_models.kernels.cpu.arena import Arena, release
 from tpu_models.kernels.cpu.packed import CpuPacked, Layout
 from weight_mapping import arrays
 from weight_mapping.errors import ConfigError
@@ -71,9 +71,9 @@ class _Packer:
     def __init__(
         self, weight: Weight, code: _Code, activations: Activations | None, isa: str, arena: Arena
     ) -> None:
-        self.weight, self.code, self.arena, self.panel = weight, code, arena, library.panel(isa)
+        self.weight, self.code, self.panel = weight, code, library.panel(isa)
         matrices, self.outputs, inputs = _canonical(weight.shape)
-        group, self.output_group, self.scale_dtype, zero_points = inputs, 1, None, False
+        group, self.output_group, scale_dtype, zero_points = inputs, 1, None, False
         if isinstance(weight, QuantizedTensor):
             whole = weight.abstract
             _, output_groups, groups = _canonical(whole.scale.shape)
@@ -81,9 +81,7 @@ class _Packer:
             zero_points = whole.zero_point is not None or bool(code.offset and not code.signed)
             # Integer zero points are exact in every type of scale; others need not be.
             exact = whole.zero_point is None or whole.zero_point.dtype.name in _CODES
-            self.scale_dtype = np.dtype(
-                whole.scale.dtype if exact and whole.scale.dtype.name in _FLOATS else np.float32
-            )
+            scale_dtype = whole.scale.dtype.name if exact and whole.scale.dtype.name in _FLOATS else "float32"
 
         rounding_group = (activations and activations.group) or inputs
         if inputs % rounding_group:
@@ -93,7 +91,7 @@ class _Packer:
         self.layout = Layout(
             isa=isa,
             codes=code.name,
-            scales=None if self.scale_dtype is None else self.scale_dtype.name,
+            scales=scale_dtype,
             zero_points=zero_points,
             inputs=inputs,
             block=block,
@@ -102,10 +100,12 @@ class _Packer:
             rounding_group=rounding_group,
         )
         panels = -(-self.outputs // self.panel)
-        self.codes = arena.zeros(matrices, panels, self.chunks * self.panel * _CHUNK * code.bits // 8)
-        if self.scale_dtype is not None:
-            shape = (matrices, panels, inputs // group, 1 + zero_points, self.panel)
-            self.scales = np.zeros(shape, self.scale_dtype)
+        codes = (matrices, panels, self.chunks * self.panel * _CHUNK * code.bits // 8)
+        scales = (matrices, panels, inputs // group if scale_dtype else 0, 1 + zero_points, self.panel)
+        dtype = np.dtype(scale_dtype or np.uint8)
+        self.data = arena.zeros(math.prod(codes) + math.prod(scales) * dtype.itemsize)
+        self.codes = self.data[: math.prod(codes)].reshape(codes)
+        self.scales = self.data[self.codes.size :].view(dtype).reshape(scales)
 
     def run(self) -> CpuPacked:
         unit = math.lcm(self.panel, self.output_group if self.output_group < self.outputs else 1)
@@ -121,10 +121,10 @@ class _Packer:
         else:
             with ThreadPoolExecutor(_THREADS) as pool:
                 list(pool.map(lambda piece: self._pack_piece(*piece), pieces))
-        parts = [self.codes] if self.scale_dtype is None else [self.codes, self._final_scales()]
-        device = jax.local_devices(backend="cpu")[0]
-        with jax.default_device(device):
-            return CpuPacked(tuple(map(jax.device_put, parts)), self.layout, tuple(self.weight.shape))
+        if self.code.name == "fp4" and self.layout.scales != "float16":
+            self._keep_only_exponents()
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            return CpuPacked(jax.device_put(self.data), self.layout, tuple(self.weight.shape))
 
     def _pack_piece(self, matrix: int, outputs: slice) -> None:
         inputs = slice(0, self.layout.inputs)
@@ -167,19 +167,16 @@ class _Packer:
             part = _padded(part, len(target) * self.panel, part.shape[1])
             target[:, :, i] = part.reshape(len(target), self.panel, -1).swapaxes(1, 2)
 
-    def _final_scales(self) -> np.ndarray:
-        """The scales as bytes. Those of MXFP4 are powers of two, and shrink to their exponents."""
-        scales = self.scales
-        if self.code.name == "fp4" and self.layout.scales != "float16":
-            bits = scales.view(f"u{scales.itemsize}")
-            mantissa = 8 * scales.itemsize - 9
-            if not int(np.bitwise_or.reduce(bits, axis=None)) & ~(0xFF << mantissa):
-                scales = np.right_shift(bits, mantissa, out=bits).astype(np.uint8)
-                self.layout = dataclasses.replace(self.layout, scales="exponent")
-        source = scales.view(np.uint8).reshape(*self.codes.shape[:2], -1)
-        target = self.arena.zeros(*source.shape)
-        target[...] = source
-        return target
+    def _keep_only_exponents(self) -> None:
+        """Scales that are powers of two, as in MXFP4, shrink to a byte."""
+        bits, mantissa = self.scales.view(f"u{self.scales.itemsize}").ravel(), 8 * self.scales.itemsize - 9
+        if int(np.bitwise_or.reduce(bits)) & ~(0xFF << mantissa):
+            return
+        exponents = np.right_shift(bits, mantissa, out=bits).astype(np.uint8)
+        self.data[self.codes.size :][: bits.size] = exponents
+        release(self.data[self.codes.size + bits.size :])
+        self.data = self.data[: self.codes.size + bits.size]
+        self.layout = dataclasses.replace(self.layout, scales="exponent")
 
 
 def _canonical(shape: tuple[int, ...]) -> tuple[int, ...]:

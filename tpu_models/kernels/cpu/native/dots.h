@@ -40,8 +40,7 @@ struct WordDot {
   static constexpr bool kInteger = true;
 
   static INLINE Sum add(Sum sum, Words w, Words x) { return dot_words(sum, w, x); }
-  static INLINE Sum start(int32_t bias) { return splat(bias); }
-  static INLINE Ints finish(Sum sum, int32_t) { return sum; }
+  static INLINE Ints finish(Sum sum) { return sum; }
   static INLINE void put(uint32_t* words, int index, Ints x) {
     const auto fours = as<Vector<uint64_t, kLanes / 4>>(convert<int16_t>(x));
     const auto change = (fours >> 16 ^ fours) & 0xFFFF0000;
@@ -56,8 +55,7 @@ struct ByteDot {
 
 #if VECTOR_BYTES > 16
   static INLINE Sum add(Sum sum, Words w, Words x) { return dot_bytes(sum, w, x); }
-  static INLINE Sum start(int32_t bias) { return splat(kHasWideByteDot ? bias : 0); }
-  static INLINE Ints finish(Sum sum, int32_t bias) { return byte_sums(sum) + (kHasWideByteDot ? 0 : bias); }
+  static INLINE Ints finish(Sum sum) { return byte_sums(sum); }
 #endif
   static INLINE void put(uint32_t* words, int index, Ints x) {
     store(words + index * kLanes / 4, convert<int8_t>(convert<int16_t>(x)));

@@ -77,32 +77,15 @@ Layout parse_layout(Settings s) {
   return layout;
 }
 
-// The weights of a call: codes[matrices][panels][bytes], each followed by its scales if it has any.
-class Weights {
- public:
-  Weights(const Level& level, const Layout& layout, ffi::RemainingArgs arrays)
-      : panel_(level.panel),
-        layout_(layout),
-        arrays_(arrays),
-        stride_(layout.scales == Type::kNone ? 1 : 2) {}
-
-  Matrix get(size_t weight, int64_t outputs, int64_t index = 0, int64_t matrices = 1) const {
-    const int64_t panels = ceil_div(outputs, panel_);
-    const auto part = [&](size_t array, int64_t bytes) {
-      const Bytes buffer = value(arrays_.get<Bytes>(weight * stride_ + array));
-      require(has_shape(buffer, {matrices, panels, bytes}), "A packed weight does not fit its layout.");
-      return buffer.typed_data() + index * panels * bytes;
-    };
-    return {part(0, layout_.code_bytes(panel_)),
-            stride_ == 2 ? part(1, layout_.scale_bytes(panel_)) : nullptr, outputs};
-  }
-
- private:
-  int panel_;
-  const Layout& layout_;
-  ffi::RemainingArgs arrays_;
-  size_t stride_;
-};
+// A packed weight holds the codes of all its matrices, then their scales.
+Matrix matrix(const Level& level, const Layout& layout, const Bytes& weight, int64_t outputs,
+              int64_t index = 0, int64_t count = 1) {
+  const int64_t panels = ceil_div(outputs, level.panel);
+  const int64_t codes = panels * layout.code_bytes(level.panel),
+                scales = panels * layout.scale_bytes(level.panel);
+  require(has_shape(weight, {count * (codes + scales)}), "A packed weight does not fit its layout.");
+  return {weight.typed_data() + index * codes, weight.typed_data() + count * codes + index * scales, outputs};
+}
 
 Product product(const Layout& layout, const Floats& x, const Floats& y) {
   require(has_shape(x, {size(y, 0), layout.inputs}) && y.dimensions().size() == 2,
@@ -110,24 +93,24 @@ Product product(const Layout& layout, const Floats& x, const Floats& y) {
   return {{nullptr, nullptr, size(y, 1)}, 0, size(y, 0), y.typed_data()};
 }
 
-ffi::Error matmuls(ffi::ThreadPool pool, Settings settings, Floats x, ffi::RemainingArgs arrays,
+ffi::Error matmuls(ffi::ThreadPool pool, Settings settings, Floats x, ffi::RemainingArgs weights,
                    ffi::RemainingRets results) {
   return guarded(pool, settings, [&](const Level& level, const Team& team) {
     const Layout layout = parse_layout(settings);
     std::vector<Product> products(results.size());
     for (size_t i = 0; i < products.size(); ++i) {
       products[i] = product(layout, x, *value(results.get<Floats>(i)));
-      products[i].matrix = Weights(level, layout, arrays).get(i, products[i].matrix.outputs);
+      products[i].matrix = matrix(level, layout, value(weights.get<Bytes>(i)), products[i].matrix.outputs);
     }
     level.matmul(team, layout, x.typed_data(), products);
   });
 }
 
-ffi::Error grouped_matmul(ffi::ThreadPool pool, Settings settings, Floats x, Ints sizes,
-                          ffi::RemainingArgs arrays, ffi::Result<Floats> y) {
+ffi::Error grouped_matmul(ffi::ThreadPool pool, Settings settings, Floats x, Ints sizes, Bytes weight,
+                          ffi::Result<Floats> y) {
   return guarded(pool, settings, [&](const Level& level, const Team& team) {
     const Layout layout = parse_layout(settings);
-    const Weights weights(level, layout, arrays);
+
     const Product all = product(layout, x, *y);
     const int64_t groups = sizes.element_count(), outputs = all.matrix.outputs;
     std::vector<Product> products;
@@ -135,7 +118,7 @@ ffi::Error grouped_matmul(ffi::ThreadPool pool, Settings settings, Floats x, Int
     for (int64_t g = 0; g < groups; ++g) {
       const int64_t rows = sizes.typed_data()[g];
       require(rows >= 0 && first + rows <= all.rows, "The group sizes are negative or exceed the rows.");
-      if (rows) products.push_back({weights.get(0, outputs, g, groups), first, rows, all.y});
+      if (rows) products.push_back({matrix(level, layout, weight, outputs, g, groups), first, rows, all.y});
       first += rows;
     }
     std::fill(all.y + first * outputs, all.y + all.rows * outputs, 0.0f);
@@ -143,18 +126,18 @@ ffi::Error grouped_matmul(ffi::ThreadPool pool, Settings settings, Floats x, Int
   });
 }
 
-ffi::Error rows(ffi::ThreadPool pool, Settings settings, int64_t outputs, Ints ids, ffi::RemainingArgs arrays,
+ffi::Error rows(ffi::ThreadPool pool, Settings settings, int64_t outputs, Ints ids, Bytes weight,
                 ffi::Result<Floats> y) {
   return guarded(pool, settings, [&](const Level& level, const Team& team) {
     const Layout layout = parse_layout(settings);
-    const Matrix matrix = Weights(level, layout, arrays).get(0, outputs);
+    const Matrix table = matrix(level, layout, weight, outputs);
     const int64_t count = ids.element_count();
     const int32_t* id = ids.typed_data();
     require(has_shape(*y, {count, layout.inputs}), "The result does not fit the weight.");
     require(std::all_of(id, id + count, [=](int32_t i) { return i >= 0 && i < outputs; }),
             "A token id is outside the embedding.");
     team.for_each(count,
-                  [&](int64_t i) { level.row(layout, matrix, id[i], y->typed_data() + i * layout.inputs); });
+                  [&](int64_t i) { level.row(layout, table, id[i], y->typed_data() + i * layout.inputs); });
   });
 }
 
@@ -248,9 +231,9 @@ extern "C" int tpu_models_panel(int level) { return find_level(level) ? find_lev
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_matmuls, matmuls,
                               bind().Arg<Floats>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_grouped_matmul, grouped_matmul,
-                              bind().Arg<Floats>().Arg<Ints>().RemainingArgs().Ret<Floats>());
+                              bind().Arg<Floats>().Arg<Ints>().Arg<Bytes>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_rows, rows,
-                              bind().Attr<int64_t>("outputs").Arg<Ints>().RemainingArgs().Ret<Floats>());
+                              bind().Attr<int64_t>("outputs").Arg<Ints>().Arg<Bytes>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_attend, attend,
                               bind()
                                   .Attr<float>("scale")

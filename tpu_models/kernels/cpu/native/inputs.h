@@ -15,8 +15,11 @@ template <class Dot>
 struct Inputs<Dot, true> {
   uint32_t words[Dot::kSteps];
   float scale;
-  float sum;     // Of the codes, for zero points.
-  int32_t bias;  // Cancels the offset that makes the weights unsigned.
+  float sum;   // Of the inputs, for zero points.
+  float bias;  // Cancels the offset that makes the weights unsigned.
+
+  // The chunk's dot products, which still lack their zero points and the weights' scales.
+  INLINE Floats value(Ints dots) const { return fma(convert<float>(dots), splat(scale), splat(bias)); }
 };
 
 // Writes a row's chunks `stride` records apart. Where integer weights meet activations that are not int8,
@@ -48,10 +51,10 @@ void prepare_row(const Layout& layout, int offset, float gain, const float* row,
         Dot::put(to->words, v, codes);
         sums += as<Words>(codes);
       }
-      const uint32_t sum = sum_lanes<uint32_t>(sums);
       to->scale = step * gain;
-      to->sum = static_cast<int32_t>(sum) / gain;
-      to->bias = -offset * sum;
+to->sum = static_cast<int32_t>(sum_lanes<uint32_t>(sums)) * step;
+to->bias = -offset * gain * to->sum;
+
     } else {
       UNROLL for (int v = 0; v < kChunkVectors; ++v) {
         if (rounding == Type::kInt8) x[v] = convert<float>(to_integer(x[v] / scale)) * scale;

@@ -1,11 +1,10 @@
 // Cuts products into tiles, and shares them among threads.
 #pragma once
 
-#include "tile.h"
+#include "staged.h"
 
 namespace kernels::LEVEL {
 
-constexpr int64_t kPrefetchBytes = 2048;
 constexpr int64_t kCachedBytes = 128 << 10;  // Of weights or inputs that stay in the L2 cache.
 
 template <class Codes, int kRows = Codes::Dot::kRows>
@@ -24,18 +23,30 @@ struct RowTiles {
   int size(int64_t tile) const { return start(tile + 1) - start(tile); }
 };
 
+// Staging pays from about this many rows, and only where registers are few.
+template <class Dot>
+bool staged(const Product& product) {
+  return Dot::kInteger && kBytes < 64 && product.rows >= 32;
+}
+
+template <class Dot>
+RowTiles row_tiles(const Product& product) {
+  return {product, staged<Dot>(product) ? kStagedRows : Dot::kRows};
+}
+
 template <class Codes>
 void multiply_panels(const Layout& layout, const Product& product, const Inputs<typename Codes::Dot>* inputs,
                      int64_t begin, int64_t end) {
-  const RowTiles tiles(product, Codes::Dot::kRows);
+  const RowTiles tiles = row_tiles<typename Codes::Dot>(product);
   const Matrix& matrix = product.matrix;
   const int64_t chunks = layout.chunks();
   Tile tile;
+  tile.chunks = chunks;
   tile.code_bytes = layout.code_bytes(kPanel);
   tile.scale_bytes = layout.scale_bytes(kPanel);
   tile.y_stride = matrix.outputs;
   // A lone tile prefetches just ahead of itself. Several each fetch their part of the next task's weights.
-  tile.ahead_step = ceil_div(Codes::kLineBytes, tiles.count);
+  tile.ahead_step = ceil_div(tile.code_bytes / chunks, tiles.count);
   const uint8_t* next = matrix.codes + end * tile.code_bytes;
 
   for (int64_t t = 0; t < tiles.count; ++t) {
@@ -47,9 +58,15 @@ void multiply_panels(const Layout& layout, const Product& product, const Inputs<
       tile.scales = matrix.scales + panel * tile.scale_bytes;
       tile.y = product.y + row * matrix.outputs + panel * kPanel;
       tile.columns = matrix.outputs - panel * kPanel;
-      tile.ahead = tiles.count == 1 ? tile.codes + kPrefetchBytes : next;
+      tile.ahead = tiles.count == 1 ? tile.codes + (Codes::Dot::kInteger ? 1536 : 512) : next;
       next += tile.code_bytes / tiles.count;
-      if constexpr (!Codes::Dot::kInteger) {
+      if constexpr (Codes::Dot::kInteger) {
+        if (staged<typename Codes::Dot>(product)) {
+          multiply_staged<Codes>(rows, layout, tile);
+          ++panel;
+          continue;
+        }
+      } else {
         // One panel has too few sums for so few rows to hide the latency of a multiply-add.
         if (rows <= 2 && panel + 1 < end) {
           (rows == 1 ? multiply_tile<Codes, 1, 2> : multiply_tile<Codes, 2, 2>)(layout, tile);
@@ -79,15 +96,16 @@ void multiply(const Team& team, const Layout& layout, const float* x, const std:
 
   std::vector<Rows> row_tasks;
   std::vector<Panels> tasks;
+  tasks.reserve(all_panels);
   for (const Product& product : products) {
-    const RowTiles tiles(product, Dot::kRows);
+    const RowTiles tiles = row_tiles<Dot>(product);
     if (product.first >= rows) {  // Otherwise it shares its rows with the last product.
       for (int64_t t = 0; t < tiles.count; ++t) row_tasks.push_back({tiles.start(t), tiles.size(t)});
       rows = product.first + product.rows;
     }
     // Inputs that overflow the cache are read once for as many panels as it holds.
-    int64_t step = tiles.count == 1 ? 2 : 1;
-    if (product.rows * chunks * int64_t{sizeof(Inputs<Dot>)} > kCachedBytes) {
+    int64_t step = tiles.count == 1 || staged<Dot>(product) ? 2 : 1;
+    if (!staged<Dot>(product) && product.rows * chunks * int64_t{sizeof(Inputs<Dot>)} > kCachedBytes) {
       step = std::max(step,
                       std::min(kCachedBytes / layout.code_bytes(kPanel), all_panels / 12 / team.threads()));
     }
@@ -103,9 +121,12 @@ void multiply(const Team& team, const Layout& layout, const float* x, const std:
                        inputs + first * chunks + r, count);
     }
   });
-  team.for_each(tasks.size(), [&](int64_t i) {
-    multiply_panels<Codes>(layout, *tasks[i].product, inputs, tasks[i].begin, tasks[i].end);
-  });
+  team.for_each(
+      tasks.size(),
+      [&](int64_t i) {
+        multiply_panels<Codes>(layout, *tasks[i].product, inputs, tasks[i].begin, tasks[i].end);
+      },
+      [&](int64_t i) { return tasks[i].product->matrix.codes + tasks[i].begin * layout.code_bytes(kPanel); });
 }
 
 template <class Bytes>
@@ -114,6 +135,7 @@ void multiply_integers(const Team& team, const Layout& layout, const float* x,
   if constexpr (kHasWideByteDot || (kByteRows > 0 && std::is_same_v<Bytes, Int4>)) {
     if (layout.rounding == Type::kInt8) return multiply<Bytes>(team, layout, x, products);
   }
+
   multiply<Wide<Bytes>>(team, layout, x, products);
 }
 

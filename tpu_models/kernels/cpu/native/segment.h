@@ -103,7 +103,7 @@ class Segment {
     if (d < stride_) mix<kRows, 1>(d, begin, end, sums);
   }
 
-  // The scores of kVectors vectors of keys. Their values are fetched meanwhile.
+  // The scores of kVectors vectors of keys. Few rows wait for memory, so they fetch the values meanwhile.
   template <int kRows, int kVectors>
   void score(const float* q, int first) {
     const int64_t dim = pool_.dim, to_values = pool_.latent ? 0 : pool_.values_offset();
@@ -113,10 +113,9 @@ class Segment {
       keys[v] = keys_[(first + v) / kUnitVectors] + (first + v) % kUnitVectors * kLanes * kSize;
       UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = Floats{};
     }
-    for (int64_t d = 0; d < dim; ++d) {
-      Floats k[kVectors];
+    _Pragma("GCC unroll 2") for (int64_t d = 0; d < dim; ++d) { Floats k[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (v % kUnitVectors == 0) __builtin_prefetch(keys[v] + d * kUnit * kSize + to_values);
+        if (kRows < kQueryRows && v % kUnitVectors == 0) __builtin_prefetch(keys[v] + d * kUnit * kSize + to_values);
         k[v] = load_as<kType>(keys[v] + d * kUnit * kSize);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
@@ -154,7 +153,7 @@ class Segment {
     return {peak, sum_lanes<float>(total)};
   }
 
-  // Weighs kVectors vectors of each value. The next segment's keys are fetched meanwhile.
+  // Weighs kVectors vectors of each value. Few rows fetch the next segment's keys meanwhile.
   template <int kRows, int kVectors>
   void mix(int64_t d, int begin, int end, float* out) const {
     const int64_t stride = stride_ * kSize;
@@ -167,7 +166,7 @@ class Segment {
       const uint8_t* values = values_[u] + from * stride + d * kSize;
       const uint8_t* ahead = later_keys_[u] + d * kUnit * kSize;
       for (int t = from; t < to; ++t, values += stride, ahead += kVectors * kLanes * kSize) {
-        UNROLL for (int b = 0; b < kVectors * kLanes * kSize; b += 64) __builtin_prefetch(ahead + b);
+        if (kRows < kQueryRows) {UNROLL for (int b = 0; b < kVectors * kLanes * kSize; b += 64) __builtin_prefetch(ahead + b);}
         Floats x[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) x[v] = load_as<kType>(values + v * kLanes * kSize);
         UNROLL for (int r = 0; r < kRows; ++r) {

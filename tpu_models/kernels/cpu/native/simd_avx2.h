@@ -32,7 +32,7 @@ INLINE Ints in_order(__m256i sum) {
 }
 
 INLINE Ints dot_words(Ints sum, Words w, Words x) {
-  return in_order(_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)w, (__m256i)x)));
+  return in_order(_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)x, (__m256i)w)));
 }
 
 // Unsigned weights times signed inputs. The sums have 16 bits, which suffice for a chunk of 4-bit weights.

@@ -1,4 +1,5 @@
 // The innermost matmul: a few rows against a panel or two, in registers. Every output is summed in the order
+
 // of the inputs whatever the tile's shape, so a row's result does not depend on its batch.
 #pragma once
 
@@ -10,10 +11,10 @@ namespace kernels::LEVEL {
 struct Tile {
   const void* x;  // Inputs[chunks][rows]
   const uint8_t *codes, *scales;
-  int64_t code_bytes, scale_bytes;  // Of a panel.
+  int64_t chunks, code_bytes, scale_bytes;  // Of a panel.
   float* y;
   int64_t y_stride, columns;
-  const uint8_t* ahead;  // Weights to prefetch, moving on by `ahead_step` with each line.
+  const uint8_t* ahead;  // Weights to prefetch, `ahead_step` bytes with each chunk.
   int64_t ahead_step;
 };
 
@@ -31,22 +32,19 @@ void multiply_tile(const Layout& layout, const Tile& tile) {
     UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = Floats{};
   }
 
-  for (int64_t chunks = layout.chunks(), left = layout.group_chunks; chunks; --chunks, x += kRows) {
+  for (int64_t chunks = tile.chunks, left = layout.group_chunks; chunks; --chunks, x += kRows) {
     typename Dot::Sum sums[kRows][kVectors];
     UNROLL for (int r = 0; r < kRows; ++r) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        if constexpr (Dot::kInteger) {
-          sums[r][v] = Dot::start(x[r].bias);
+        if constexpr (Codes::kScaled) { sums[r][v] = typename Dot::Sum{};
         } else {
-          sums[r][v] = Codes::kScaled ? Floats{} : totals[r][v];
+          sums[r][v] = totals[r][v];
         }
       }
     }
 
-    const auto add_line = [&](int l) __attribute__((always_inline)) {
-      UNROLL for (int p = 0; p < kPanels; ++p) {
-        UNROLL for (int b = 0; b < Codes::kLineBytes; b += 64) __builtin_prefetch(ahead + p * code_bytes + b);
-      }
+    for (const uint8_t* end = ahead + ahead_step; ahead < end; ahead += 64) { UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * code_bytes); }
+const auto add_line = [&](int l) __attribute__((always_inline)) {
       UNROLL for (int step = 0; step < Codes::kSteps; ++step) {
         Words w[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) w[v] = Codes::get(line + v / 2 * code_bytes, v % 2, step);
@@ -56,7 +54,7 @@ void multiply_tile(const Layout& layout, const Tile& tile) {
         }
       }
       line += Codes::kLineBytes;
-      ahead += ahead_step;
+      
     };
     if constexpr (Dot::kInteger) {
       UNROLL for (int l = 0; l < kLines; ++l) add_line(l);
@@ -71,12 +69,12 @@ void multiply_tile(const Layout& layout, const Tile& tile) {
         const Floats scale = load_scales(layout.scales, group, v % 2);
         if constexpr (Dot::kInteger) {
           Floats dots[kRows];
-          UNROLL for (int r = 0; r < kRows; ++r) dots[r] = convert<float>(Dot::finish(sums[r][v], x[r].bias));
+          UNROLL for (int r = 0; r < kRows; ++r) dots[r] = x[r].value(Dot::finish(sums[r][v]));
           if (__builtin_expect(layout.zero_points, false)) {
             const Floats zero = -load_scales(layout.scales, group, 2 + v % 2);
             UNROLL for (int r = 0; r < kRows; ++r) dots[r] = fma(zero, splat(x[r].sum), dots[r]);
           }
-          UNROLL for (int r = 0; r < kRows; ++r) totals[r][v] = fma(dots[r], scale * x[r].scale, totals[r][v]);
+          UNROLL for (int r = 0; r < kRows; ++r) totals[r][v] = fma(dots[r], scale, totals[r][v]);
         } else {
           UNROLL for (int r = 0; r < kRows; ++r) totals[r][v] = fma(sums[r][v], scale, totals[r][v]);
         }
