@@ -11,7 +11,6 @@ import pytest
 from tpu_models.cache import KV, CacheSpec, Chunked, Full, Latent, Sliding
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.gpu import GpuBackend
-from tpu_models.kernels.gpu.attention import WIDEST
 from tpu_models.kernels.gpu.blocks import addressable
 
 # Each step: its padded tokens and sequences, then how many tokens each sequence adds.
@@ -116,12 +115,12 @@ def test_compiled_steps_equal_dense_attention(case, caplog):
 
 
 def test_keys_that_are_too_long_go_to_xla_with_one_notice(caplog):
-    spec = CacheSpec(KV(1, WIDEST + 2), Full())
+    spec = CacheSpec(KV(1, 258), Full())
     with caplog.at_level(logging.WARNING, "tpu_models"):
         check(
             GpuBackend(interpret=True), [(4, 1, (3,)), (1, 1, (1,))], spec, 1, 4, "float32", "float32", False
         )
-    assert [record.getMessage().endswith(f"longer than {WIDEST}.") for record in caplog.records] == [True]
+    assert [record.getMessage().endswith("258 numbers are too long.") for record in caplog.records] == [True]
 
 
 @pytest.mark.parametrize(

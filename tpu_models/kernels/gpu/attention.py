@@ -14,16 +14,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from tpu_models.cache import KV, CacheSpec
+from tpu_models.cache import KV, CacheSpec, Latent
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.dense import MASKED
 from tpu_models.kernels.gpu.blocks import Tiling, divide, dot, launch, load, ragged_tiles, side, store
 from tpu_models.kernels.xla import Store
 
-WIDEST = 1024
-"""The longest key whose blocks fit in a multiprocessor."""
-
 _LOG2_E = math.log2(math.e)  # Scores are kept in base two, which the hardware exponentiates.
+
+
+def fits(stores: KV | Latent) -> bool:
+    """Whether the blocks fit in the 99 KiB of shared memory that the smaller cards have."""
+    if isinstance(stores, KV):
+        return stores.dim <= 256
+    return stores.value_dim <= 512 and stores.dim - stores.value_dim <= 64
 
 
 def choose_tiling(q_TNH: jax.Array, sequences: int, spec: CacheSpec) -> Tiling:
@@ -32,7 +36,7 @@ def choose_tiling(q_TNH: jax.Array, sequences: int, spec: CacheSpec) -> Tiling:
     if q_TNH.dtype == jnp.float32:
         rows, columns, warps, stages = 16, 16, 4, 1
     elif width > 128:
-        rows, columns, warps, stages = side(group if tokens <= sequences else 64, 64), 32, 8, 2
+        rows, columns, warps, stages = side(group if tokens <= sequences else 32, 32), 32, 8, 2
     elif tokens <= sequences:
         rows, columns, warps, stages = side(group, 64), 64, 4, 3
     else:
@@ -150,4 +154,4 @@ def paged_attention(
     partials = [jax.ShapeDtypeStruct(each, jnp.float32) for each in (shape, shape[:3])]
     partials = launch(attention, partials, programs, tiling, interpret)(*arguments)
     merged = jax.ShapeDtypeStruct((tokens, heads, stores.value_dim), dtype)
-    return launch(merge, merged, tokens * heads, Tiling(1, 1, warps=2), interpret)(*partials, batch.starts)
+    return launch(merge, merged, tokens * heads, Tiling(1, 1), interpret)(*partials, batch.starts)

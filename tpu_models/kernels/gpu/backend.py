@@ -1,7 +1,5 @@
 """The GPU backend: XLA's pages, with Pallas kernels that read them."""
 
-import functools
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +8,12 @@ import jax.numpy as jnp
 
 from quantization.tensor import FP8, Activations, QuantizedTensor, Weight
 from tpu_models.cache import CacheSpec
-from tpu_models.kernels.base import Packed, Ragged
-from tpu_models.kernels.gpu.attention import WIDEST, paged_attention
+from tpu_models.kernels.base import Packed, Ragged, notice
+from tpu_models.kernels.gpu.attention import fits, paged_attention
 from tpu_models.kernels.gpu.blocks import addressable
 from tpu_models.kernels.gpu.matrix import CODES, read_matrix
 from tpu_models.kernels.gpu.packed import GpuPacked
-from tpu_models.kernels.xla import Store, XlaBackend
+from tpu_models.kernels.xla import Store, XlaBackend, write
 
 _NEEDS = {"bfloat16": 8.0, FP8.name: 8.9}
 """The compute capability from which Triton has each type. Nothing runs below the first."""
@@ -31,7 +29,7 @@ class GpuBackend(XlaBackend):
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:  # type: ignore[override]
         data = weight.abstract.qvalue if isinstance(weight, QuantizedTensor) else weight
         if reason := self._obstacle(data) or _odd_codes(weight):
-            _notice(
+            notice(
                 f"Some weights are multiplied by plain XLA, which is slower than the GPU kernels: {reason}."
             )
             return None
@@ -49,12 +47,12 @@ class GpuBackend(XlaBackend):
         scale: float,
         sinks_N: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Store, ...]]:
-        too_wide = spec.stores.dim > WIDEST and f"keys are longer than {WIDEST}"
+        too_wide = not fits(spec.stores) and f"keys of {spec.stores.dim} numbers are too long"
         if reason := self._obstacle(pages[0].data) or too_wide:
-            _notice(f"Attention runs on plain XLA, which is slower than the GPU kernel: {reason}.")
+            notice(f"Attention runs on plain XLA, which is slower than the GPU kernel: {reason}.")
             return super().attend(q_TNH, k_TKH, v_TKH, pages, batch, spec=spec, scale=scale, sinks_N=sinks_N)
         batch = Ragged(*map(jnp.asarray, batch))
-        pages = _write(k_TKH, v_TKH, pages, batch)
+        pages = write(k_TKH, v_TKH, pages, batch)
         settings: dict[str, Any] = {"spec": spec, "scale": scale, "interpret": self.interpret}
         return paged_attention(q_TNH, pages, batch, sinks_N=sinks_N, **settings), pages
 
@@ -63,19 +61,6 @@ class GpuBackend(XlaBackend):
         if not self.interpret and _capability() < needed:
             return f"{array.dtype.name} needs an NVIDIA card of compute capability {needed} or later"
         return None if addressable(array) else "Pallas cannot address 8-bit arrays of 2 to 4 GiB"
-
-
-def _write(
-    k_TKH: jax.Array, v_TKH: jax.Array | None, pages: tuple[Store, ...], batch: Ragged
-) -> tuple[Store, ...]:
-    starts, lengths, table = batch
-    rows = jnp.arange(len(k_TKH))
-    owner = jnp.sum(rows[:, None] >= starts[1:-1], axis=1)
-    positions = lengths[owner] - starts[owner + 1] + rows
-    count, size = pages[0].data.shape[:2]
-    page = jnp.where(rows < starts[-1], table[owner, positions // size], count)
-    written = [k_TKH] if v_TKH is None else [k_TKH, v_TKH]
-    return tuple(store.write(page, positions % size, x) for store, x in zip(pages, written, strict=True))
 
 
 def _odd_codes(weight: Weight) -> str | None:
@@ -93,8 +78,3 @@ def _odd_codes(weight: Weight) -> str | None:
 def _capability() -> float:
     device = jax.local_devices()[0]
     return float(device.compute_capability) if "cuda" in device.client.platform_version.lower() else 0
-
-
-@functools.cache
-def _notice(message: str) -> None:
-    logging.getLogger("tpu_models").warning(message)

@@ -25,7 +25,8 @@ def choose_tiling(x: jax.Array, weights: Sequence[Matrix], groups: int) -> Tilin
         return Tiling(16, 32, stages=1, depth=32)
     if rows == 128:
         return Tiling(rows, 128, warps=8, depth=side(inputs, 64))
-    depth, tiles = side(inputs, 128), max(pl.cdiv(len(x), rows), min(groups, len(x)))
+    depth = side(inputs, 128 if rows * weights[0].planes <= 64 else 64)
+    tiles = max(pl.cdiv(len(x), rows), min(groups, len(x)))
     programs = tiles * sum(pl.cdiv(weight.outputs, 64) for weight in weights)
     splits = max(1, min(8, 256 // programs, inputs // (4 * depth)))
     return Tiling(rows, 64, splits, stages=4, depth=depth)
