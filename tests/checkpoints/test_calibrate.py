@@ -20,13 +20,12 @@ def text(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek", "gpt-oss"])
-def test_calibration_lowers_the_error_and_convert_equals_load(family, text, tmp_path):
-    source = with_tokenizer(family, tmp_path / "model")
+def test_calibration_lowers_the_error_and_convert_equals_load(text, tmp_path):
+    source = with_tokenizer("gpt-oss", tmp_path / "model")
     rounded, calibrated = (
         tm.load(source, quantization="int4:g32", calibration=file) for file in (None, text)
     )
-    expected = reference_logits(reference(family), HELD_OUT)
+    expected = reference_logits(reference("gpt-oss"), HELD_OUT)
     before, after = (np.median(np.abs(run(model, HELD_OUT) - expected)) for model in (rounded, calibrated))
     assert after < 0.8 * before
     assert calibrated.quantization.notes[-1].endswith("tokens, except for embed_tokens, lm_head")

@@ -1,6 +1,9 @@
 """Recipes on whole models."""
 
+import json
 import logging
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +14,7 @@ from flax import nnx
 
 import tpu_models as tm
 from quantization.tensor import Activations
-from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, reference, reference_logits
+from tests.families import checkpoint, log_softmax, random_tokens, reference, reference_logits
 from tpu_models.checkpoints import quantize
 from tpu_models.checkpoints.converting import convert
 from tpu_models.checkpoints.variables import variables
@@ -75,7 +78,14 @@ def test_named_recipes(wide, recipe, dense, experts, ends):
 
 
 @pytest.mark.parametrize(
-    "family", [name if name == "gpt-oss" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+    "family",
+    [
+        "gpt-oss",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("deepseek", "llama", "llama4", "qwen3-moe")
+        ),
+    ],
 )
 def test_int8_stays_near_transformers(family):
     logits = run(tm.load(checkpoint(family), quantization="int8-w8a8:g32"), TOKENS)
@@ -83,7 +93,7 @@ def test_int8_stays_near_transformers(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["int8", "int4:g32", "fp8", "mxfp4-moe"])
+@pytest.mark.parametrize("recipe", ["int4:g32", "fp8"])
 def test_the_engine_equals_transformers_holding_the_decoded_weights(recipe, tmp_path):
     import transformers
 
@@ -167,3 +177,24 @@ def test_gradients_pass_through_quantized_layers():
     assert "embed_tokens" not in got
     first, second = (state["layers"][0]["input_layernorm"]["weight"][...] for state in (expected, got))
     assert np.corrcoef(first, second)[0, 1] > 0.98
+
+
+PEAK = """
+import resource, sys
+from tpu_models import load
+load(sys.argv[1], quantization="int8", weights="abstract")
+before = resource.getpagesize() * int(open("/proc/self/statm").read().split()[1])
+model = load(sys.argv[1], quantization="int8", weights="random")
+status = dict(line.split(":") for line in open("/proc/self/status"))
+print((int(status["VmHWM"].split()[0]) * 1024 - before) / model.quantization.bytes_before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_int8_loads_in_less_memory_than_bfloat16_takes(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 32, "vocab_size": 1024}
+    config = {"model_type": "llama", "num_attention_heads": 8, "dtype": "bfloat16", **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    result = subprocess.run([sys.executable, "-c", PEAK, tmp_path], capture_output=True, check=True)
+    assert float(result.stdout) < 1

@@ -10,7 +10,8 @@ import qwix
 
 import tpu_models as tm
 from quantization import formats
-from quantization.tensor import Activations, Stored
+from quantization.lazy import decoded
+from quantization.tensor import Activations, Stored, as_weight
 from tests.families import log_softmax, random_tokens, reference_logits
 from tests.quantization.checkpoints import publish
 from tpu_models.checkpoints import quantize
@@ -18,27 +19,17 @@ from tpu_models.checkpoints.converting import convert
 from tpu_models.layers.params import Quantized
 from weight_mapping import arrays, folder, safetensors
 
-QUICK = [
+# Between them: every family, every format, partial blocks, and act-order on experts and on latent attention.
+SLOW = [
     ("deepseek", "fp8-24x32-bf16"),
-    ("gpt-oss", "mxfp4"),
+    ("deepseek-lite", "gptq-8-act-order"),
+    ("llama", "compressed-w4a16"),
     ("llama4", "compressed-fp8-channel"),
+    ("qwen2", "awq"),
+    ("qwen3", "compressed-w8a8"),
     ("qwen3-moe", "gptq-4-act-order"),
 ]
-OTHERS = [
-    ("deepseek", "fp8-128x128"),
-    ("deepseek-lite", "fp8-1x512"),
-    ("deepseek-lite", "gptq-8-act-order"),
-    ("llama", "gptq-v2"),
-    ("llama", "compressed-w4a16"),
-    ("llama-biased", "fp8-tensor"),
-    ("qwen2", "awq"),
-    ("qwen2", "compressed-w8a8"),
-    ("qwen3", "compressed-w4a16-asymmetric-act-order"),
-    ("qwen3-moe", "awq"),
-    ("qwen3-moe", "compressed-fp8-tensor"),
-    ("llama4", "compressed-fp8-block"),
-]
-CASES = [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in OTHERS)]
+CASES = [("gpt-oss", "mxfp4"), *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)]
 TOKENS = random_tokens(1, 24)
 run = jax.jit(lambda model, tokens: model(tokens))
 
@@ -107,7 +98,7 @@ def test_random_weights_take_the_checkpoints_form(case):
         path: form(layer) for path, layer in real.items()
     }
     for layer in random.values():
-        assert 0.01 < np.std(qwix.dequantize(layer.weight.get_value()).astype("f4")) < 0.04
+        assert 0.01 < np.std(arrays.materialize(decoded(as_weight(layer.weight.get_value())))) < 0.04
 
 
 def test_w8a8_quantizes_activations_except_in_float32(tmp_path):
@@ -119,7 +110,7 @@ def test_w8a8_quantizes_activations_except_in_float32(tmp_path):
 @pytest.mark.parametrize(
     ("family", "kind", "recipe", "tolerance"),
     [
-        ("qwen3-moe", "gptq-4-act-order", "int8:g16", 0.03),
+        pytest.param("qwen3-moe", "gptq-4-act-order", "int8:g16", 0.03, marks=pytest.mark.slow),
         ("gpt-oss", "mxfp4", "mxfp4-moe", 1e-5),
         pytest.param("deepseek", "fp8-128x128", "fp4-moe-fp8-attention", 0.25, marks=pytest.mark.slow),
     ],

@@ -29,7 +29,13 @@ class Quality:
 
 def dense_scorer(model: Any) -> Scorer:
     """Scores with `model(tokens)`."""
-    return lambda tokens: np.asarray(_dense(model, model._checked([tokens])))
+
+    def score(tokens: Sequence[int]) -> np.ndarray:
+        if max(tokens) >= model.config.vocab_size:  # Under jit the model cannot check this itself.
+            raise InputError(f"The tokenizer gives token {max(tokens)}, which the model lacks.")
+        return np.asarray(_dense(model, np.array([tokens])))
+
+    return score
 
 
 @jax.jit
