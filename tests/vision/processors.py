@@ -45,7 +45,8 @@ def qwen_inputs(texts, images=(), videos=(), rates=()):
 def llama4_tiles(image, tile=24, most=6):
     """`[tiles, 3, tile, tile]`, and the canvas in tiles."""
     height, width = image.height, image.width
-    options = [(min(h * tile / height, w * tile / width), h, w) for h in range(1, most + 1) for w in range(1, most + 1) if h * w <= most]  # fmt: skip # noqa: E501
+    grids = [(h + 1, w + 1) for h, w in np.ndindex(most, most) if (h + 1) * (w + 1) <= most]
+    options = [(min(h * tile / height, w * tile / width), h, w) for h, w in grids]
     _, down, across = min(options, key=lambda o: (o[0] < 1, o[0] if o[0] >= 1 else -o[0], o[1] * o[2]))
     box = min(max(height, tile), down * tile), min(max(width, tile), across * tile)
     scale = min(box[0] / height, box[1] / width)

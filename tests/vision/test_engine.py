@@ -1,5 +1,7 @@
+import base64
 import functools
 import io
+import json
 import pickle
 import shutil
 import subprocess
@@ -7,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import tpu_models as tm
 from tests import families
@@ -83,9 +86,7 @@ def test_prefixes_and_encodings_are_reused_for_the_same_pixels_only(name):
     assert encoded.encoded > before
     assert 4 <= changed.num_cached_tokens < len(first.prompt_token_ids) - 20 < again.num_cached_tokens
     for result, words, pixels in ((again, text, image), (moved, f"so {text}", image), (changed, text, other)):
-        assert_equals_transformers(
-            result, name, INPUTS[name]([words], [tiny.Image.fromarray(np.array(pixels))])
-        )
+        assert_equals_transformers(result, name, INPUTS[name]([words], [Image.fromarray(np.array(pixels))]))
 
 
 def test_the_same_bytes_in_another_shape_or_at_another_rate_share_no_prefix():
@@ -137,8 +138,6 @@ def test_expanded_token_ids_need_no_tokenizer(name, tmp_path):
 
 
 def test_chat_takes_parts_through_the_processors_template(tmp_path):
-    import base64
-
     images, frames = [picture(24, 24, seed) for seed in range(3)], clip(2, 16, 16)
     images[0].save(file := io.BytesIO(), "PNG")
     images[1].save(tmp_path / "second.png")
@@ -170,6 +169,47 @@ def test_attachments_are_plain_data():
     (request,) = shared("qwen")._requests(prompt(IMAGE["qwen"], image=picture(24, 24)), GREEDY)
     assert b"PIL" not in (data := pickle.dumps(request.attachments))
     assert pickle.loads(data).identity(0, 8) == request.attachments.identity(0, 8) != b""
+
+
+@pytest.mark.slow
+def test_speculation_after_an_image_changes_nothing():
+    text, image = f"ababab{IMAGE['qwen']}ababab", picture(40, 56)
+    llm = engine("qwen", speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    params = tm.SamplingParams(temperature=0, max_tokens=12, logprobs=-1, logit_bias={97: 50, 98: 50})
+    (result,) = llm.generate(prompt(text, image=image), params)
+    assert_equals_transformers(result, "qwen", qwen_inputs([text], [image]))
+    assert llm.stats()["accepted_tokens"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize("name", ["qwen", "llama4"])
+def test_bfloat16_stays_near(name, backend):
+    text, image = f"a{IMAGE[name]}b", picture(40, 56)
+    (result,) = engine(name, dtype="bfloat16", backend=backend).generate(prompt(text, image=image), GREEDY)
+    wanted = families.log_softmax(tiny.reference_logits(name, INPUTS[name]([text], [image])))[0, -1]
+    first = result.outputs[0].logprobs[0]
+    np.testing.assert_allclose([first[token].logprob for token in range(len(wanted))], wanted, atol=0.15)
+
+
+@pytest.mark.slow
+def test_qwens_published_tokenizer_template_and_settings(published, tmp_path):
+    real = published / "Qwen--Qwen2.5-VL-3B-Instruct"
+    for name in ("tokenizer_config.json", "chat_template.json", "preprocessor_config.json"):
+        shutil.copy(real / name, tmp_path)
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(published / "Qwen--Qwen2.5-7B-Instruct" / name, tmp_path)
+    config = json.loads((real / "config.json").read_text())
+    config |= {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config["vision_config"] |= {"depth": 1, "hidden_size": 64, "out_hidden_size": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    llm = tm.LLM(tmp_path, weights="random", **SIZES)
+    parts = [{"type": "image", "image": picture(100, 200)}, {"type": "text", "text": "What is it?"}]
+    (result,) = llm.chat([{"role": "user", "content": parts}], tm.SamplingParams(max_tokens=1))
+    assert llm.get_tokenizer().decode(result.prompt_token_ids) == (
+        "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n<|vision_start|>"
+        f"{'<|image_pad|>' * 4 * 7}<|vision_end|>What is it?<|im_end|>\n<|im_start|>assistant\n"
+    )
 
 
 SMALL = picture(16, 16)

@@ -60,7 +60,7 @@ class Encoder:
                 first, last = max(start, piece.start), min(end, piece.end)
                 rows = slice(row + first - start, row + last - start)
                 batch.tokens[rows] = -1
-                batch.features[rows] = self._rows(weights, piece)[first - piece.start : last - piece.start]
+                batch.features[rows] = self.rows(weights, piece)[first - piece.start : last - piece.start]
         return batch
 
     def blank(self, batch: Batch) -> Batch:
@@ -76,7 +76,7 @@ class Encoder:
         for inputs in self._processor.shapes(room):
             self._program.lower(weights, *inputs).compile()
 
-    def _rows(self, weights: list[Any], piece: Piece) -> np.ndarray:
+    def rows(self, weights: list[Any], piece: Piece) -> np.ndarray:
         cache = self._cache
         if piece.key not in cache:
             rows = self._program(weights, *self._processor.inputs(piece.kind, piece.pixels))

@@ -31,6 +31,7 @@ STANDARD = {f"S{number}": name for number, name in enumerate(_HAZARDS, 1)}
 Categories = Mapping[str, str] | Sequence[str] | None
 
 _VERDICT = re.compile(r"\s*(?:safe|(?P<unsafe>unsafe)(?:[ \t\r]*\n(?P<codes>.*))?)\s*", re.DOTALL)
+_LISTED = 20
 # Whatever generation_config.json says, a verdict is the likeliest one.
 _GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1.0, "min_tokens": 0}
 
@@ -59,7 +60,7 @@ def moderate(llm: "LLM", messages: Any, categories: Categories) -> Moderation | 
         except InputError as error:
             raise InputError(f"{label}{error}") from None
     longest = 16 + sum(len(code.encode()) + 2 for code in policy)
-    results = llm.generate(prompts, SamplingParams(**_GREEDY, max_tokens=longest, logprobs=20))
+    results = llm.generate(prompts, SamplingParams(**_GREEDY, max_tokens=longest, logprobs=_LISTED))
     verdicts = []
     for label, prompt, result in zip(labels, prompts, results, strict=True):
         (output,) = result.outputs

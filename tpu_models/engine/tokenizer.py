@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from weight_mapping.errors import CheckpointError, InputError
+from tpu_models.checkpoints.corpus import has_tokenizer, tokenizer_in
+from weight_mapping.errors import InputError
 from weight_mapping.files import read_json
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CHARACTERS_PER_TOKEN = 128
 """A text with more than this for each token of the context is refused without being tokenized."""
 _PROBE = "Is this shown?"
@@ -20,7 +20,7 @@ class Tokenizer:
     """Loads on another thread, beside the weights: importing transformers takes a second or two."""
 
     def __init__(self, folder: Path | None) -> None:
-        self.exists = folder is not None and any((folder / name).is_file() for name in _FILES)
+        self.exists = folder is not None and has_tokenizer(folder)
         self.spell = functools.cache(self._spell)
         self._wants_parts = functools.lru_cache(16)(self._probe)
         if self.exists:
@@ -108,16 +108,7 @@ def _as_parts(content: Any) -> Any:
 
 
 def _load(folder: Path) -> Any:
-    import logging
-
-    # Without torch, which we never need, the import announces that its own models are unavailable.
-    logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # tokenizers raises bare Exceptions.
-        raise CheckpointError(f"The tokenizer in {folder} cannot be read: {error}") from error
+    tokenizer = tokenizer_in(folder)
     # A processor's template shows images, where the tokenizer's own may not.
     if (folder / "chat_template.json").is_file() and not (folder / "chat_template.jinja").is_file():
         tokenizer.chat_template = (

@@ -48,10 +48,7 @@ class TileProcessor(Processor):
         size, rows = (image.height, image.width), (self._tower.side // self._tower.shuffle) ** 2
         down, across = grid = best_canvas(*size, tile, settings)
         require_room(rows * (down * across + (grid != (1, 1))), room, "`max_patches`")
-        box = [count * tile for count in grid]
-        if not settings.resize_to_max_canvas:  # Then nothing is enlarged past one tile.
-            box = [min(max(own, tile), limit) for own, limit in zip(size, box, strict=True)]
-        height, width = _inside(*size, *box)
+        height, width = size_on_canvas(*size, grid, tile, settings)
         canvas = np.zeros((down * tile, across * tile, 3), np.uint8)
         canvas[:height, :width] = settings.resize(image, height, width)
         pieces = list(rearrange(canvas, "(y h) (x w) c -> (y x) 1 h w c", y=down, x=across))
@@ -98,8 +95,14 @@ def best_canvas(height: int, width: int, tile: int, settings: Settings) -> tuple
     return min((grid for grid in grids if scales[grid] == best), key=math.prod)
 
 
-def _inside(height: int, width: int, box_height: int, box_width: int) -> tuple[int, int]:
-    """The largest size of that shape in the box."""
-    if box_width / width < box_height / height:
-        return max(1, min(math.floor(height * (box_width / width)), box_height)), box_width
-    return box_height, max(1, min(math.floor(width * (box_height / height)), box_width))
+def size_on_canvas(
+    height: int, width: int, grid: tuple[int, int], tile: int, settings: Settings
+) -> tuple[int, int]:
+    """The largest size of that shape that fits."""
+    # transformers holds the canvas in float32, whose rounding now and then decides a row of pixels.
+    box: list[Any] = [np.float32(count * tile) for count in grid]
+    if not settings.resize_to_max_canvas:  # Then nothing is enlarged past one tile.
+        box = [min(max(own, tile), limit) for own, limit in zip((height, width), box, strict=True)]
+    if box[1] / width < box[0] / height:
+        return max(1, int(min(height * (box[1] / width), box[0]))), int(box[1])
+    return int(box[0]), max(1, int(min(width * (box[0] / height), box[1])))

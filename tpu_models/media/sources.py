@@ -21,9 +21,7 @@ def is_file(source: Any) -> bool:
 def open_file(source: Any) -> IO[bytes]:
     """From a path, a `file:` or `data:` URL, bytes, or an open file, which stays open."""
     if hasattr(source, "read"):
-        source = source.read()
-        if not isinstance(source, bytes):
-            raise InputError("An open file must be in binary mode.")
+        source = _whole(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return io.BytesIO(source)
     if isinstance(source, str) and source[:5].lower() == "data:":
@@ -48,6 +46,18 @@ def name_of(source: Any) -> str:
     """For messages."""
     is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and source[:5].lower() != "data:")
     return os.fspath(source) if is_path else "The data"
+
+
+def _whole(file: Any) -> bytes:
+    """From its start, since a conversation's images are read again at each turn."""
+    try:
+        if getattr(file, "seekable", bool)():
+            file.seek(0)
+        if isinstance(data := file.read(), bytes):
+            return data
+    except (OSError, ValueError):
+        pass
+    raise InputError("A file object must be open for reading bytes.")
 
 
 def _data(url: str) -> bytes:
