@@ -61,9 +61,8 @@ def seconds(run: Callable[[], Any]) -> float:
 
 
 def report(label: str, elapsed: float, read: float, products: float) -> None:
-    print(
-        f"{label:32}{elapsed * 1e3:9.2f} ms{read / elapsed / 1e9:7.1f} GB/s{products / elapsed / 1e9:7.1f} GMAC/s"
-    )
+    rates = f"{read / elapsed / 1e9:7.1f} GB/s{products / elapsed / 1e9:7.1f} GMAC/s"
+    print(f"{label:32}{elapsed * 1e3:9.2f} ms{rates}")
 
 
 def size(tree: Any) -> int:

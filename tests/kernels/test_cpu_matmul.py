@@ -1,5 +1,6 @@
 """The native matmuls, at every instruction set that runs here, against float64 NumPy."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from quantization import ops
 from quantization.tensor import Activations, as_weight
 from tpu_models.kernels import cpu
 from tpu_models.kernels.cpu import library, packing
+from tpu_models.kernels.cpu.arena import Arena
 from weight_mapping.errors import ConfigError
 from weight_mapping.tensor import InMemory
 
@@ -196,6 +198,14 @@ def test_packed_weights_are_no_wider_than_their_format(backend, name, bits):
     assert 8 * sum(leaf.nbytes for leaf in leaves) == bits * values.size
 
 
+def test_jax_adopts_packed_weights_without_a_copy(backend, monkeypatch):
+    made, zeros = [], Arena.zeros
+    monkeypatch.setattr(Arena, "zeros", lambda *args: made.append(zeros(*args)) or made[-1])
+    for name in ("mxfp4", "int8", "bf16"):
+        packed = backend.pack(make(FORMATS[name], outputs=2000)[0], None)
+        assert packed.data.unsafe_buffer_pointer() == made[-1].ctypes.data
+
+
 def test_unknown_formats_are_left_to_xla(backend):
     codes = np.zeros((4, 8), jnp.float8_e5m2)
     assert backend.pack(as_weight(qwix.QArray(codes, np.ones((4, 1), np.float32))), None) is None
@@ -216,3 +226,13 @@ def test_bad_arguments_are_errors(backend):
     ]:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
             jax.block_until_ready(call())
+
+
+def test_threads_may_multiply_at_once(backend):
+    form = FORMATS["w4a8-g32"]
+    weight, values = make(form, outputs=500)
+    packed, x = backend.pack(weight, form.activations), inputs_for(form, 9)
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda i: matmul(x * 2 ** (i % 4), packed) / 2 ** (i % 4), range(200)))
+    assert_product(results[0], x, values, form, backend)
+    assert all(np.array_equal(result, results[0]) for result in results)

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 import numpy as np
+import qwix
 
 from quantization.tensor import Activations, QuantizedTensor, Weight
 from tpu_models.kernels.cpu import library
@@ -15,11 +17,14 @@ from tpu_models.kernels.cpu.arena import Arena, release
 from tpu_models.kernels.cpu.packed import CpuPacked, Layout
 from weight_mapping import arrays
 from weight_mapping.errors import ConfigError
+from weight_mapping.tensor import Index
 
 _CHUNK = 32
 _PIECE = 2 << 20
 """Weights that are read at once. Experts get more, since their pieces may cut across the rows of a file."""
 _THREADS = min(4, os.cpu_count() or 1)
+_TURNS = threading.Semaphore(_THREADS)
+"""Bounds the pieces in memory, however many weights are packed at once."""
 
 
 class _Code(NamedTuple):
@@ -51,12 +56,8 @@ def pack(weight: Weight, activations: Activations | None, isa: str, arena: Arena
     """None if the kernels have no such format."""
     if isinstance(weight, QuantizedTensor):
         whole = weight.abstract
-        code = _CODES.get(whole.qvalue.dtype.name)
-        if (
-            code
-            and whole.zero_point is not None
-            and (not code.offset or whole.zero_point.shape != whole.scale.shape)
-        ):
+        code, zeros = _CODES.get(whole.qvalue.dtype.name), whole.zero_point
+        if zeros is not None and not (code and code.offset and zeros.shape == whole.scale.shape):
             return None
     else:
         code = _FLOATS.get(np.dtype(weight.dtype).name)
@@ -127,19 +128,16 @@ class _Packer:
             return CpuPacked(jax.device_put(self.data), self.layout, tuple(self.weight.shape))
 
     def _pack_piece(self, matrix: int, outputs: slice) -> None:
-        inputs = slice(0, self.layout.inputs)
-        index = (
-            (outputs, inputs) if len(self.weight.shape) == 2 else (slice(matrix, matrix + 1), inputs, outputs)
-        )
-        panels = slice(outputs.start // self.panel, -(-outputs.stop // self.panel))
-        if isinstance(self.weight, QuantizedTensor):
+        index: Index = (outputs, slice(0, self.layout.inputs))
+        if len(self.weight.shape) == 3:
+            index = (slice(matrix, matrix + 1), *reversed(index))
+        place = matrix, slice(outputs.start // self.panel, -(-outputs.stop // self.panel))
+        with _TURNS:
             piece = self.weight.read(index)
-            self._put_codes(_by_output(piece.qvalue), self.codes[matrix, panels])
-            self._put_scales(
-                piece.scale, piece.zero_point, outputs.stop - outputs.start, self.scales[matrix, panels]
-            )
-        else:
-            self._put_codes(_by_output(self.weight.read(index)), self.codes[matrix, panels])
+            if isinstance(piece, qwix.QArray):
+                self._put_scales(piece, outputs.stop - outputs.start, self.scales[place])
+                piece = piece.qvalue
+            self._put_codes(_by_output(piece), self.codes[place])
 
     def _put_codes(self, codes: np.ndarray, target: np.ndarray) -> None:
         block = self.layout.block
@@ -155,12 +153,10 @@ class _Packer:
         lines = target.view(self.code.word).reshape(len(target), -1, self.panel)
         lines[...] = words.reshape(len(target), self.panel, -1).swapaxes(1, 2)
 
-    def _put_scales(
-        self, scales: np.ndarray, zero_points: np.ndarray | None, rows: int, target: np.ndarray
-    ) -> None:
-        parts = [_by_output(scales)]
+    def _put_scales(self, piece: qwix.QArray, rows: int, target: np.ndarray) -> None:
+        parts = [_by_output(piece.scale)]
         if self.layout.zero_points:
-            zeros = np.zeros(parts[0].shape) if zero_points is None else _by_output(zero_points)
+            zeros = np.zeros(parts[0].shape) if piece.zero_point is None else _by_output(piece.zero_point)
             parts.append(zeros.astype(np.float32) - (0 if self.code.signed else self.code.offset))
         for i, part in enumerate(parts):
             part = np.repeat(part.astype(target.dtype), rows // len(part), axis=0)

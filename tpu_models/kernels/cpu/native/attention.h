@@ -6,6 +6,7 @@
 namespace kernels::LEVEL {
 
 constexpr float kLog2E = 1.44269504f;
+constexpr int64_t kMostSplitFloats = 16 << 20;
 
 // Some of the queries that share a key head, counted by token and then by query head.
 struct Block {
@@ -34,7 +35,10 @@ class Attender {
   void run(const Team& team) const {
     write_pages<kType>(team, step_);
     const std::vector<Block> blocks = cut();
-    if (static_cast<int64_t>(blocks.size()) < 4 * team.threads()) return run_split(team, blocks);
+    int64_t floats = 0;
+    for (const Block& block : blocks) floats += parts_floats(block);
+    const bool few = static_cast<int64_t>(blocks.size()) < 4 * team.threads();
+    if (few && floats <= kMostSplitFloats) return run_split(team, blocks);
     team.for_each(blocks.size(), [&](int64_t i) {
       const Block& block = blocks[i];
       const Workspace space = workspace();
@@ -52,6 +56,10 @@ class Attender {
     uint8_t* spare;
   };
 
+  int64_t parts_floats(const Block& block) const {
+    return (block.end_segment - block.first_segment) * Softmaxes::floats(block.rows, stride_);
+  }
+
   // With too few blocks to keep the threads busy, each run of segments is a task and the merging comes after.
   void run_split(const Team& team, const std::vector<Block>& blocks) const {
     constexpr int kRun = 2;
@@ -60,8 +68,7 @@ class Attender {
     for (size_t b = 0; b < blocks.size(); ++b) {
       const Block& block = blocks[b];
       for (int64_t s = block.first_segment; s < block.end_segment; s += kRun) tasks.emplace_back(b, s);
-      const int64_t segments = block.end_segment - block.first_segment;
-      offsets.push_back(offsets.back() + segments * Softmaxes::floats(block.rows, stride_));
+      offsets.push_back(offsets.back() + parts_floats(block));
     }
     float* parts = static_cast<float*>(scratch(Scratch::kShared, offsets.back() * sizeof(float)));
     const auto part = [&](int64_t b, int64_t s) {

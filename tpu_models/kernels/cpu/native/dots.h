@@ -21,12 +21,9 @@ struct Bf16Dot {
   static constexpr int kSteps = 16, kRows = kFloatRows;
   static constexpr bool kInteger = false;
 
-  template <class W>
-  static INLINE Sum add(Sum sum, W w, W x) {
 #if VECTOR_BYTES == 64
-    return dot_bf16(sum, w, x);
+  static INLINE Sum add(Sum sum, Words w, Words x) { return dot_bf16(sum, w, x); }
 #endif
-  }
   static INLINE void put(uint32_t* words, int index, Floats x) {
     store(words + index * kLanes / 2, convert<uint16_t>(to_bf16(x)));
   }

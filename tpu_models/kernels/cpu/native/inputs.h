@@ -39,12 +39,13 @@ void prepare_row(const Layout& layout, int offset, float gain, const float* row,
       group_end += layout.rounding_group;
     }
     if (rounding == Type::kFP8) {
-      for (Floats& v : x) v = from_fp8(convert<uint16_t>(to_fp8(v / scale))) * kFp8Gain * scale;
+      UNROLL for (int v = 0; v < kChunkVectors; ++v) {x[v] = from_fp8(convert<uint16_t>(to_fp8(x[v] / scale))) * kFp8Gain * scale;}
     }
 
     if constexpr (Dot::kInteger) {
-      const float step =
-          rounding == Type::kInt8 ? scale : symmetric_scale(reinterpret_cast<float*>(x), kChunk, 32767);
+      Ints most = {};
+      UNROLL for (int v = 0; v < kChunkVectors; ++v) most = max(most, magnitude(x[v]));
+      const float step = rounding == Type::kInt8 ? scale : scale_of(most, 32767);
       Words sums = {};
       UNROLL for (int v = 0; v < kChunkVectors; ++v) {
         const Ints codes = to_integer(x[v] / step);

@@ -140,20 +140,21 @@ void multiply_integers(const Team& team, const Layout& layout, const float* x,
 }
 
 inline bool all_zero(const float* x, int64_t count) {
-  for (int64_t i = 0; i < count; i += 256) {
-    uint32_t any = 0;
-    for (int64_t j = i; j < std::min(count, i + 256); ++j) any |= load<uint32_t>(x + j);
-    if (any << 1) return false;
-  }
-  return true;
+  Words any = {};
+  for (int64_t i = 0; i < count; i += kLanes) any |= as<Words>(load_some(x + i, count - i));
+  return max_lane<uint32_t>(any << 1) == 0;
 }
 
 // Trailing rows of zeros are padding, and cost nothing more than writing their results.
 inline void skip_padding(const Layout& layout, const float* x, std::vector<Product>& products) {
+  int64_t first = 0, end = 0, last = 0;
   for (Product& product : products) {
-    const int64_t end = product.first + product.rows, outputs = product.matrix.outputs;
-    int64_t last = end;
-    while (last > product.first && all_zero(x + (last - 1) * layout.inputs, layout.inputs)) --last;
+    if (product.first != first || product.first + product.rows != end) {
+      first = product.first;
+      last = end = first + product.rows;
+      while (last > first && all_zero(x + (last - 1) * layout.inputs, layout.inputs)) --last;
+    }
+    const int64_t outputs = product.matrix.outputs;
     std::fill(product.y + last * outputs, product.y + end * outputs, 0.0f);
     product.rows = last - product.first;
   }

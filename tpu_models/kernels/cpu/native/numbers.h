@@ -73,12 +73,16 @@ INLINE void store_some(float* to, Floats values, int64_t count) {
   for (int i = 0; i < count; ++i) to[i] = values[i];
 }
 
-// The step that puts the largest of `count` magnitudes at `limit`.
+// The step that puts the largest of the magnitudes at `limit`.
+INLINE float scale_of(Ints magnitudes, float limit) {
+  const float scale = as<float>(max_lane<int32_t>(magnitudes)) * (1 / limit);
+  return scale < 0x1p-126f ? 1 : scale;
+}
+
 INLINE float symmetric_scale(const float* x, int64_t count, float limit) {
   Ints most = {};
   for (int64_t i = 0; i < count; i += kLanes) most = max(most, magnitude(load_some(x + i, count - i)));
-  const float scale = as<float>(max_lane<int32_t>(most)) * (1 / limit);
-  return scale < 0x1p-126f ? 1 : scale;
+  return scale_of(most, limit);
 }
 
 }  // namespace kernels::LEVEL
