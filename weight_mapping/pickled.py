@@ -188,7 +188,7 @@ def _view(data: FileTensor, start: int, shape: tuple[int, ...], steps: tuple[int
         raise ValueError("a tensor's shape is invalid")
     axes = list(zip(shape, steps, strict=True))
     span = 1 + sum((size - 1) * step for size, step in axes) if all(shape) else 0
-    if start + span > data.shape[0] or math.prod(shape) > span:
+    if (span and start + span > data.shape[0]) or math.prod(shape) > span:
         raise ValueError("a tensor is larger than its data")
     offset = data.offset + start * data.dtype.itemsize
     if not span or all(size == 1 or step == math.prod(shape[n + 1 :]) for n, (size, step) in enumerate(axes)):
