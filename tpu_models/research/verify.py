@@ -27,7 +27,7 @@ def compare(source: str, length: int, **loading: Any) -> Iterator[Difference]:
         raise Error(
             "`verify` runs transformers as the reference, which needs torch: pip install torch"
         ) from None
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     model = load(source, **loading)
     folder, size = model.origin.folder, model.config.vocab_size
@@ -36,7 +36,7 @@ def compare(source: str, length: int, **loading: Any) -> Iterator[Difference]:
             "transformers cannot read Orbax. Verify the result of `convert --to safetensors`."
         )
     try:
-        reference = AutoModelForCausalLM.from_pretrained(
+        reference = (AutoModelForImageTextToText if model.towers else AutoModelForCausalLM).from_pretrained(
             folder,
             dtype=torch.float32,
             attn_implementation="eager",
@@ -51,7 +51,8 @@ def compare(source: str, length: int, **loading: Any) -> Iterator[Difference]:
     def keep(_: Any, inputs: Any, output: Any) -> None:
         streams.append((inputs[0].numpy(), (output[0] if isinstance(output, tuple) else output).numpy()))
 
-    for layer in reference.get_decoder().layers:
+    decoder = reference.get_decoder()  # For Llama 4 with its tower, that still has the head.
+    for layer in getattr(decoder, "model", decoder).layers:
         layer.register_forward_hook(keep)
     with torch.no_grad():
         logits = reference(torch.tensor(tokens), use_cache=False).logits.numpy()
