@@ -5,9 +5,11 @@ Needs the tpu extra and each config.json, but no TPU and no weights. The status 
 
 import argparse
 import json
-import subprocess
 import sys
 from pathlib import Path
+
+from tpu_models.planning import libtpu, planner
+from weight_mapping import folder, hub
 
 ROWS = [
     ("meta-llama/Llama-3.1-8B-Instruct", "v5e-4"),
@@ -26,24 +28,21 @@ HEADER = (
     "Weights, GiB",
     "Cache, tokens",
     "Decode bound, tokens/s",
-    "Decode temporaries, MiB",
-    "Prefill temporaries, MiB",
+    "Temporaries, MiB",
     "Kernels",
-    "Collectives in decode",
+    "Collectives",
     "Fails",
 )
 KERNELS = {"RPA": "attention", "mla": "latent attention", "gmm": "experts"}
 
 
-def plan(source: str, tpu: str, saved: Path | None) -> dict:
-    """In a process of its own, which gives the compiler's memory back."""
+def plan(source: str, tpu: str, programs: list[str], saved: Path | None) -> dict:
     if saved and saved.exists():
         return json.loads(saved.read_text())
-    command = [sys.executable, "-m", "tpu_models", "plan", source, "--tpu", tpu, "--compile", "--json"]
-    text = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    found = planner.plan(source, tpu, compile=programs).to_dict()
     if saved:
-        saved.write_text(text)
-    return json.loads(text)
+        saved.write_text(json.dumps(found))
+    return found
 
 
 def failures(found: dict, config: dict) -> list[str]:
@@ -64,22 +63,21 @@ def failures(found: dict, config: dict) -> list[str]:
 
 
 def cells(found: dict) -> list[str]:
-    decode, prefill = found["compiled"]["decode"], found["compiled"]["prefill"]
+    programs, decode = found["compiled"].values(), found["compiled"]["decode"]
     kernels = " ".join(decode["kernels"]).lower()
     return [
         ", ".join(f"{axis} {size}" for axis, size in found["mesh"].items() if size > 1) or "one chip",
         f"{found['weight_bytes_per_chip'] / 2**30:.1f}",
         f"{found['kv_cache_tokens']:,}",
         f"{found['decode_tokens_per_second_bound']:.0f}",
-        *(f"{program['temporary_bytes'] / 2**20:,.0f}" for program in (decode, prefill)),
+        " / ".join(f"{program['temporary_bytes'] / 2**20:,.0f}" for program in programs),
         ", ".join(name for word, name in KERNELS.items() if word.lower() in kernels),
         ", ".join(f"{count} {name}" for name, count in decode["collectives"].items()) or "none",
     ]
 
 
 def main() -> None:
-    from weight_mapping import folder, hub
-
+    libtpu.stay_offline()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--configs", type=Path, help="holds a folder OWNER--NAME for each model, in place of the hub"
@@ -87,6 +85,7 @@ def main() -> None:
     parser.add_argument(
         "--keep", type=Path, help="a folder for each row's JSON; rows found there are not compiled"
     )
+    parser.add_argument("--prefill", action="store_true", help="compile the largest step too")
     parser.add_argument("only", nargs="*", help="words that select rows, such as Qwen or tpu7x")
     arguments, failed = parser.parse_args(), False
     print(f"| {' | '.join(HEADER)} |\n|{' --- |' * len(HEADER)}")
@@ -96,7 +95,8 @@ def main() -> None:
         name = model.split("/")[1]
         source = str(arguments.configs / model.replace("/", "--")) if arguments.configs else model
         config = folder.read_config(hub.locate(source, None, weights=False))
-        found = plan(source, tpu, arguments.keep and arguments.keep / f"{name}-{tpu}.json")
+        programs = ["decode", "prefill"] if arguments.prefill else ["decode"]
+        found = plan(source, tpu, programs, arguments.keep and arguments.keep / f"{name}-{tpu}.json")
         wrong = failures(found, config.get("text_config", config)) if found["fits"] else ["fit"]
         figures = cells(found) if found["fits"] else [""] * (len(HEADER) - 3)
         print(f"| {' | '.join([name, tpu, *figures, ', '.join(wrong) or 'none'])} |", flush=True)

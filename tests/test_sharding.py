@@ -71,9 +71,13 @@ def test_a_bad_mesh_is_refused(mesh, message):
 @pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="simulated devices are CPUs")
 def test_sharded_equals_unsharded_on_eight_devices():
+    """Three cases here. scripts/ci-tpu runs them all."""
     tests = Path(__file__).with_name("on_eight_devices.py")
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", tests], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "-q", tests, "-k", "mxfp4 or deepseek+fp8 or default"],
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]

@@ -9,10 +9,10 @@ import qwix
 from quantization.tensor import FP4, FP8, INT4, INT8, Activations
 from tests.kernels.tpu_backends import backend_for, both_ways
 from tpu_models.kernels import matmul
-from tpu_models.kernels.base import notice
-from tpu_models.kernels.columns import Columns
+from tpu_models.kernels.base import Packed, notice
 from tpu_models.kernels.tpu.backend import TpuBackend
 from tpu_models.kernels.tpu.experts import Stack
+from tpu_models.kernels.xla import XlaBackend
 
 
 def quantized(shape, codes, group, zero_point=False):
@@ -29,19 +29,22 @@ def quantized(shape, codes, group, zero_point=False):
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.tpu)])
 @pytest.mark.parametrize(
     ("codes", "group", "zero_point", "rounded"),
-    [(INT8, 256, False, True), (FP8, 256, False, False), (INT4, 32, True, False), (INT4, 128, False, True)],
+    [(INT8, 2048, False, True), (FP8, 2048, False, False), (INT4, 32, True, False), (INT4, 128, False, True)],
 )
-def test_a_turned_matrix(codes, group, zero_point, rounded, real):
-    weight, values = quantized((128, 256), codes, group, zero_point)
-    x = wanted = np.random.default_rng(1).normal(size=(2, 8, 256)).astype("f")
-    activations = Activations("int8", group if group < 256 else None) if rounded else None
+@pytest.mark.parametrize("kernel", [False, True])
+def test_a_quantized_matrix(codes, group, zero_point, rounded, kernel, real):
+    weight, values = quantized((640, 2048), codes, group, zero_point)
+    x = wanted = np.random.default_rng(1).normal(size=(2, 8, 2048)).astype("f")
+    activations = Activations("int8", group if group < 2048 else None) if rounded else None
     if rounded:
         step = np.repeat(np.abs(x).reshape(2, 8, -1, group).max(-1) / 127, group, -1)
         wanted = np.round(x / step) * step
-    held = TpuBackend().arrange(weight, activations)
-    assert isinstance(held, Columns) and held.shape == (128, 256)
+    held = (TpuBackend(reference=not real) if kernel else XlaBackend("tpu")).arrange(
+        weight, activations, (None, None)
+    )
+    assert isinstance(held, Packed) and held.shape == (640, 2048)
     found = jax.jit(matmul.matmul)(x.astype(jnp.bfloat16) if real else x, held)
-    np.testing.assert_allclose(found, wanted @ values.T, atol=0.03 if real else 1e-5)
+    np.testing.assert_allclose(found, wanted @ values.T, atol=0.1 if real else 1e-4)
 
 
 @both_ways
@@ -50,7 +53,7 @@ def test_stacked_experts(codes, group, real):
     weight, values = quantized((4, 256, 128), codes or INT8, group)
     dtype, sizes = jnp.bfloat16 if real else jnp.float32, np.array([70, 0, 1, 9], np.int32)
     x = np.random.default_rng(1).normal(size=(96, 256)).astype("f")
-    held = backend_for(real).arrange(weight if codes else jnp.asarray(values, dtype), None)
+    held = backend_for(real).arrange(weight if codes else jnp.asarray(values, dtype), None, ())
     assert isinstance(held, Stack)
     owns = np.pad(np.repeat(np.eye(4), sizes, axis=0), ((0, 16), (0, 0)))
     found = jax.jit(Stack.grouped_matmul)(held, x.astype(dtype), sizes)
@@ -62,7 +65,7 @@ def test_stacked_experts(codes, group, real):
 def test_fp4_is_held_as_int8_only_on_chips_without_it():
     weight, values = quantized((2, 64, 8), FP4, 32)
     for generation, codes in ((6, INT8), (7, FP4)):
-        held = TpuBackend(generation=generation).arrange(weight, None)
+        held = TpuBackend(generation=generation).arrange(weight, None, ())
         assert held.data.dtype == codes
         np.testing.assert_array_equal(
             np.asarray(held.data).astype("f") * np.repeat(held.scale[:, :, 0], 32, 1), values
@@ -72,4 +75,4 @@ def test_fp4_is_held_as_int8_only_on_chips_without_it():
 def test_experts_with_zero_points_stay_with_xla_and_say_so(caplog):
     notice.cache_clear()
     weight, _ = quantized((2, 64, 8), INT4, 32, zero_point=True)
-    assert TpuBackend().arrange(weight, None) is weight and "zero points" in caplog.text
+    assert TpuBackend().arrange(weight, None, ()) is weight and "zero points" in caplog.text

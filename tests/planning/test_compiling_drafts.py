@@ -32,13 +32,19 @@ def test_verifying_and_drafting_compile_for_a_v6e(tmp_path):
     chip, target = slices.find("v6e-1"), tm.load(write(tmp_path, "llama-8b"), weights="abstract")
     mesh = sharding.make_mesh({}, libtpu.devices_of(chip))
     backend = choose_backend("tpu", mesh)
-    settings = replace(Settings.of(max_num_seqs=16, num_blocks=256, max_model_len=8192), max_drafts=4, lookahead=4)
+    settings = replace(
+        Settings.of(max_num_seqs=16, num_blocks=256, max_model_len=8192), max_drafts=4, lookahead=4
+    )
     served = Deployment.of(target, chip, mesh, backend, settings).fitted()
     values = CONFIGS["llama-8b"] | {"num_hidden_layers": 1, "draft_vocab_size": 32000}
-    draft = prepare(Eagle3(read_config(values, target, "draft"), Init(target.embed_tokens.dtype)), backend, mesh)
+    draft = prepare(
+        Eagle3(read_config(values, target, "draft"), Init(target.embed_tokens.dtype)), backend, mesh
+    )
     proposer = EagleProposer(served.model, draft, backend, mesh, 4)
     pools = proposer.abstract_pools(257, served.settings)
-    batch, _ = assemble([StepPlan([], np.zeros((1, 1, 8192 // served.settings.block_size), np.int32))], 16, 16)
+    batch, _ = assemble(
+        [StepPlan([], np.zeros((1, 1, 8192 // served.settings.block_size), np.int32))], 16, 16
+    )
     weights, structure = jax.tree.flatten(served.model)
 
     def compiled(program, *arguments):

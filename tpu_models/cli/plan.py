@@ -1,7 +1,6 @@
 """`tpu-models plan`."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -60,13 +59,12 @@ def plan(
         settings,
         mesh=parse_mesh(mesh) if tensor_parallel_size is None else {"model": tensor_parallel_size},
         backend=backend,
-        compile=compile or dump_hlo is not None,
+        compile=list(planner.PROGRAMS) if compile or dump_hlo is not None else [],
         dtype=dtype,
         quantization=quantization,
         revision=revision,
     )
-    values = {name: value for name, value in asdict(found).items() if name != "hlo"}
-    typer.echo(json.dumps(values, indent=2) if as_json else _describe(found))
+    typer.echo(json.dumps(found.to_dict(), indent=2) if as_json else _describe(found))
     if dump_hlo is not None and found.hlo:
         try:
             dump_hlo.write_text(found.hlo)

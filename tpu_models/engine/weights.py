@@ -68,8 +68,10 @@ def mesh_of(model: CausalLM) -> Mesh | None:
 
 
 def _packs(backend: Backend, mesh: Mesh | None) -> bool:
-    """Packed weights lie on one device."""
-    return backend.name in ("cpu", "gpu") and (mesh is None or mesh.size == 1)
+    """Packed weights lie on the default device."""
+    return backend.name in ("cpu", "gpu") and (
+        mesh is None or [*mesh.devices.flat] == jax.local_devices()[:1]
+    )
 
 
 def _pack(layer: Matrix, backend: Backend) -> None:
@@ -88,7 +90,7 @@ def _arrange(layer: Matrix, backend: Backend, mesh: Mesh | None) -> None:
 
     def arrange(weight: Any) -> Any:
         aligned = weight if mesh is None else sharding.align_groups(mesh.shape, axes, weight)
-        return backend.arrange(aligned, layer.activations)
+        return backend.arrange(aligned, layer.activations, axes)
 
     abstract = isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct)
     layer.weight.set_value(

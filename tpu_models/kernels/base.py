@@ -70,7 +70,7 @@ class Backend(ABC):
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
         """Repack an `[out, in]` or `[E, in, out]` weight, reading it piecewise; None leaves it to XLA."""
 
-    def arrange(self, weight: Any, activations: Activations | None) -> Any:
+    def arrange(self, weight: Any, activations: Activations | None, axes: Sequence[str | None]) -> Any:
         """The form in which to hold a layer's array or `QArray`, by JAX operations that work on a mesh."""
         return weight
 

@@ -4,6 +4,7 @@ It walks the context block by block with a running softmax, so time follows the 
 memory does not depend on them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -66,7 +67,7 @@ class XlaBackend(Backend):
     def pack(self, weight: Weight, activations: Activations | None) -> None:
         return None
 
-    def arrange(self, weight: Any, activations: Activations | None) -> Any:
+    def arrange(self, weight: Any, activations: Activations | None, axes: Sequence[str | None]) -> Any:
         turned = self.platform == "tpu" and isinstance(weight, qwix.QArray) and weight.ndim == 2
         return Columns.of(weight, activations) if turned else weight
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tpu_models import sharding
@@ -21,6 +21,11 @@ from tpu_models.planning.deployment import Deployment, abstract_mesh
 from weight_mapping import hub
 from weight_mapping.errors import ConfigError
 
+PROGRAMS: dict[str, Callable[[Deployment], tuple[Program, str]]] = {
+    "decode": lambda deployment: compile_step(deployment, deployment.settings.max_num_seqs),
+    "prefill": lambda deployment: compile_step(deployment, deployment.settings.max_num_batched_tokens),
+    "head": compile_head,
+}
 _RECIPES = ("int8", "int4")
 """From the most faithful to the smallest."""
 
@@ -47,6 +52,10 @@ class Plan:
     compiled: dict[str, Program] | None = None
     compiler_error: str | None = None
     hlo: str = field(default="", repr=False)
+    """Of the first program."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "hlo"}
 
 
 def plan(
@@ -56,10 +65,10 @@ def plan(
     *,
     mesh: sharding.Sizes | None = None,
     backend: str = "auto",
-    compile: bool = False,
+    compile: Sequence[str] = (),
     **loading: Any,
 ) -> Plan:
-    """`settings`, `mesh`, `backend` and `loading` are as for `LLM`."""
+    """`settings`, `mesh`, `backend` and `loading` are as for `LLM`. `compile` names some `PROGRAMS`."""
     target, settings = slices.find(tpu), settings or Settings()
     if backend not in ("auto", "tpu", "xla"):
         raise ConfigError(f"On a TPU `backend` must be auto, tpu or xla, not {backend!r}.")
@@ -97,20 +106,16 @@ def plan(
         max_model_len=settings.max_model_len,
         decode_tokens_per_second_bound=round(target.chip.bandwidth / deployment.bytes_per_token(), 1),
     )
-    return _with_programs(result, deployment) if compile else result
+    return _with_programs(result, deployment, compile) if compile else result
 
 
-def _with_programs(result: Plan, deployment: Deployment) -> Plan:
+def _with_programs(result: Plan, deployment: Deployment, names: Sequence[str]) -> Plan:
     try:
-        compiled = {
-            "decode": compile_step(deployment, deployment.settings.max_num_seqs),
-            "prefill": compile_step(deployment, deployment.settings.max_num_batched_tokens),
-            "head": compile_head(deployment),
-        }
+        compiled = {name: PROGRAMS[name](deployment) for name in names}
     except TooLarge as error:
         return replace(result, fits=False, compiler_error=str(error))
     programs = {name: program for name, (program, _) in compiled.items()}
-    return replace(result, compiled=programs, hlo=compiled["decode"][1])
+    return replace(result, compiled=programs, hlo=compiled[names[0]][1])
 
 
 def _with_remedies(

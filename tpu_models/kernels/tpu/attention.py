@@ -9,9 +9,9 @@ from quantization.tensor import FP8
 from tpu_models.cache import KV, CacheSpec, Chunked, Latent, Sliding
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.tpu import library
+from tpu_models.kernels.tpu.chips import LANES, round_up
 from tpu_models.kernels.tpu.chunks import by_chunk
 
-LANES = 128
 _SCALE = jnp.dtype(jnp.float32)
 
 
@@ -20,11 +20,11 @@ def pool(stores: KV | Latent, count: int, size: int, dtype: jnp.dtype) -> jax.Sh
     packing = 4 // dtype.itemsize
     shape: tuple[int, ...]
     if isinstance(stores, Latent):
-        shape = (_round_up(stores.value_dim, LANES) + _round_up(stores.dim - stores.value_dim, LANES), size)
+        shape = (round_up(stores.value_dim, LANES) + round_up(stores.dim - stores.value_dim, LANES), size)
     elif dtype == FP8:  # Each key and value is followed by the bytes of its scale.
-        shape = (2 * stores.heads, _round_up(stores.dim + _SCALE.itemsize, 32) // packing, packing, size)
+        shape = (2 * stores.heads, round_up(stores.dim + _SCALE.itemsize, 32) // packing, packing, size)
     else:
-        shape = (size, 2 * stores.heads // packing, packing, _round_up(stores.dim, LANES))
+        shape = (size, 2 * stores.heads // packing, packing, round_up(stores.dim, LANES))
     return jax.ShapeDtypeStruct((count, *shape), dtype)
 
 
@@ -87,7 +87,3 @@ def _scaled(x_TKH: jax.Array) -> tuple[jax.Array, jax.Array]:
     largest = jnp.abs(x_TKH).max(-1).astype(_SCALE)
     scale = jnp.where(largest > 0, largest / limit, 1.0)
     return jnp.clip(x_TKH / scale[..., None], -limit, limit), scale
-
-
-def _round_up(size: int, unit: int) -> int:
-    return size + -size % unit

@@ -1,5 +1,6 @@
 """The TPU backend: tokamax's kernels where they serve, and XLA's, with a notice, where they do not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import qwix
 
-from quantization.tensor import FP8, Activations
+from quantization.tensor import FP8, INT8, Activations
 from tpu_models.cache import CacheSpec, Latent
 from tpu_models.kernels.base import Pages, Ragged, notice
 from tpu_models.kernels.tpu import attention
+from tpu_models.kernels.tpu.chips import LANES
 from tpu_models.kernels.tpu.experts import Stack
+from tpu_models.kernels.tpu.matmul import Tiled, widened
 from tpu_models.kernels.xla import XlaBackend
 from weight_mapping.errors import ConfigError
 
@@ -29,13 +32,20 @@ class TpuBackend(XlaBackend):
     """Calls tokamax's plain JAX form of each kernel, on any device."""
     name = "tpu"
 
-    def arrange(self, weight: Any, activations: Activations | None) -> Any:
-        if len(weight.shape) == 2:
-            return super().arrange(weight, activations)
-        if reason := _why_no_grouped_matmul(weight):
-            notice(f"Experts run on plain XLA, which is slower than the TPU kernel: {reason}.")
-            return weight
-        return Stack.of(weight, has_fp4=self.generation >= 7, reference=self.reference)
+    def arrange(self, weight: Any, activations: Activations | None, axes: Sequence[str | None]) -> Any:
+        has_fp4 = self.generation >= 7
+        if weight.ndim == 3:
+            if reason := _why_no_grouped_matmul(weight):
+                notice(f"Experts run on plain XLA, which is slower than the TPU kernel: {reason}.")
+                return weight
+            return Stack.of(weight, has_fp4=has_fp4, reference=self.reference)
+        if not isinstance(weight, qwix.QArray) or _suits_xla(weight):
+            return super().arrange(weight, activations, axes)
+        if reason := _why_no_groups(weight):
+            notice(f"XLA decodes some matrices whole, which is slower than the TPU kernel: {reason}.")
+            return super().arrange(weight, activations, axes)
+        parts = widened(jax.tree.map(jnp.transpose, weight), has_fp4=has_fp4)
+        return Tiled(parts, activations, tuple(axes), interpret=self.reference)
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
         if reason := self._why_no_attention(spec, size, dtype):
@@ -68,7 +78,7 @@ class TpuBackend(XlaBackend):
             return f"it takes no {'latent ' * latent}pages of {dtype}"
         if latent and self.generation < 6:
             return "latent attention needs a TPU v6e or later"
-        least = attention.LANES if latent or dtype == "fp8" else 1
+        least = LANES if latent or dtype == "fp8" else 1
         if not self.reference and (size & (size - 1) or not least <= size <= _LARGEST_PAGE):
             return f"`block_size` must be a power of two from {least} to {_LARGEST_PAGE}"
         return None
@@ -79,6 +89,15 @@ def _why_no_grouped_matmul(weight: Any) -> str | None:
         return "it takes no float16" if weight.dtype == jnp.float16 else None
     if weight.zero_point is not None:
         return "it takes no zero points"
+    return _why_no_groups(weight)
+
+
+def _suits_xla(weight: qwix.QArray) -> bool:
+    """The matrix unit reads int8 as it is, and one scale for each output applies to the result."""
+    return weight.qvalue.dtype == INT8 and weight.scale.shape[1] == 1 and weight.zero_point is None
+
+
+def _why_no_groups(weight: qwix.QArray) -> str | None:
     if weight.scale.shape[1] > 1 and weight.scale_tile_shape[1] % _SMALLEST_GROUP:
         return f"groups of {weight.scale_tile_shape[1]} inputs are no multiple of {_SMALLEST_GROUP}"
     return None

@@ -3,7 +3,13 @@
 import importlib.metadata
 import re
 
+LANES = 128
+"""The width of a vector register, to which kernels pad an array's last axis."""
 _TOKAMAX = (0, 0, 18)
+
+
+def round_up(size: int, unit: int) -> int:
+    return size + -size % unit
 
 
 def generation(device_kind: str) -> int:

@@ -9,9 +9,14 @@ import jax
 import jax.numpy as jnp
 import qwix
 
-from quantization.tensor import FP4
 from tpu_models.kernels.base import Packed
 from tpu_models.kernels.tpu import library
+from tpu_models.kernels.tpu.chips import LANES, round_up
+from tpu_models.kernels.tpu.matmul import widened
+
+_SUBLANES = 16
+_TILE = 2**20
+"""About how many weights the kernel fetches at a time."""
 
 
 @jax.tree_util.register_dataclass
@@ -29,13 +34,7 @@ class Stack(Packed):
     def of(cls, weight: jax.Array | qwix.QArray, *, has_fp4: bool, reference: bool) -> "Stack":
         if not isinstance(weight, qwix.QArray):
             return cls(weight, None, reference)
-        codes, (experts, _, outputs) = weight.qvalue, weight.shape
-        scale = weight.scale.astype(jnp.float32)
-        for axis, size in ((0, experts), (2, outputs)):
-            scale = jnp.repeat(scale, size // scale.shape[axis], axis)
-        if codes.dtype == FP4 and not has_fp4:
-            codes, scale = _doubled(codes), scale / 2
-        return cls(codes, scale[:, :, None], reference)
+        return cls(*widened(weight, has_fp4=has_fp4)[:2], reference)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,12 +45,34 @@ class Stack(Packed):
         return [(0, 1, 2)] if self.scale is None else [(0, 1, 2), (0, 1, None, 2)]
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        options: dict[str, Any] = {"implementation": "mosaic_tpu_v2", "zero_initialize": True}
-        scale = self.scale
+        tokamax, scale = library.load(), self.scale
         if self.reference:
-            options, scale = {"implementation": "xla"}, None if scale is None else scale[:, :, 0]
-        weight = self.data if scale is None else qwix.QArray(self.data, scale)
-        return library.load().ragged_dot(x, weight, sizes, preferred_element_type=jnp.float32, **options)
+            weight = self.data if scale is None else qwix.QArray(self.data, scale[:, :, 0])
+            return tokamax.ragged_dot(
+                x, weight, sizes, preferred_element_type=jnp.float32, implementation="xla"
+            )
+        rows = round_up(len(x), _SUBLANES)
+        kernel = tokamax.ops.tpu.V2RaggedDot(config=tokamax.ops.tpu.V2RaggedDotConfig(**self._tiles(rows)))
+        return tokamax.ragged_dot(
+            jnp.pad(x, ((0, rows - len(x)), (0, 0))),
+            self.data if scale is None else qwix.QArray(self.data, scale),
+            sizes,
+            preferred_element_type=jnp.float32,
+            implementation=[kernel],
+            zero_initialize=True,
+        )[: len(x)]
+
+    def _tiles(self, rows: int) -> dict[str, int]:
+        """tokamax would unroll a whole expert for several counts of rows, which takes minutes to compile."""
+        _, inputs, outputs = self.shape
+        group = 1 if self.scale is None else inputs // self.scale.shape[1]
+        depth = inputs if round_up(inputs, LANES) % group else round_up(inputs, LANES)
+        pieces = -(-inputs * outputs // _TILE)
+        return {
+            "tile_m": min(rows, LANES),
+            "tile_k": depth,
+            "tile_n": round_up(-(-outputs // pieces), 2 * LANES if pieces > 1 else LANES),
+        }
 
     @classmethod
     def matmuls(cls, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
@@ -59,9 +80,3 @@ class Stack(Packed):
 
     def rows(self, ids: jax.Array) -> jax.Array:
         raise TypeError("Stacked experts are no embedding.")
-
-
-@jax.jit
-def _doubled(codes: jax.Array) -> jax.Array:
-    """Twice any e2m1 number is a whole number."""
-    return (codes.astype(jnp.bfloat16) * 2).astype(jnp.int8)

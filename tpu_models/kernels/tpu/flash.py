@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from tpu_models import sharding
 from tpu_models.cache import Reach, Sliding
 from tpu_models.kernels.sharded import on_each_device
-
-_LANES = 128
+from tpu_models.kernels.tpu.chips import LANES, round_up
 
 
 def serves(q: jax.Array) -> bool:
@@ -44,8 +43,8 @@ def flash_attention(
     def attend(q: Any, k: Any, v: Any, sinks: Any, segments: Any, _: None = None) -> tuple[jax.Array, None]:
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-        block = min(512, length + -length % _LANES)
-        padding, size = ((0, 0), (0, -length % block)), (length + -length % block,) * 2
+        block = min(512, round_up(length, LANES))
+        padding, size = ((0, 0), (0, -length % block)), (round_up(length, block),) * 2
         mask = splash.LocalMask(size, (window - 1, 0), 0) if window else splash.CausalMask(size)
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * q.shape[2]),

@@ -1,0 +1,133 @@
+"""A matmul that decodes a quantized weight tile by tile. For many rows XLA would decode all of it first."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import qwix
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import PartitionSpec
+
+from quantization.ops import round_activations
+from quantization.tensor import FP4, Activations
+from tpu_models import sharding
+from tpu_models.kernels.base import Packed
+from tpu_models.kernels.tpu.chips import LANES
+
+_ROWS, _DEPTH, _COLUMNS = 256, 1024, 512
+
+
+def widened(weight: qwix.QArray, *, has_fp4: bool) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Codes `[..., in, out]` that the chip reads, and float32 scales and zeros `[..., groups, 1, out]`."""
+
+    def spread(part: jax.Array) -> jax.Array:
+        for axis in (*range(weight.ndim - 2), -1):
+            part = jnp.repeat(part, weight.shape[axis] // part.shape[axis], axis)
+        return part[..., None, :].astype(jnp.float32)
+
+    codes, (scale, zero_point) = weight.qvalue, jax.tree.map(spread, (weight.scale, weight.zero_point))
+    return (
+        (_doubled(codes), scale / 2, None)
+        if codes.dtype == FP4 and not has_fp4
+        else (codes, scale, zero_point)
+    )
+
+
+@jax.jit
+def _doubled(codes: jax.Array) -> jax.Array:
+    """Twice any e2m1 number is a whole number."""
+    return (codes.astype(jnp.bfloat16) * 2).astype(jnp.int8)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Tiled(Packed):
+    parts: tuple[jax.Array, jax.Array, jax.Array | None]
+    """As `widened` gives them."""
+    activations: Activations | None = dataclasses.field(metadata={"static": True})
+    axes: sharding.Axes = dataclasses.field(metadata={"static": True})
+    interpret: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parts[0].shape[::-1]
+
+    @property
+    def part_axes(self) -> list[tuple[int | None, ...]]:
+        return [(1, 0), (1, None, 0), (1, None, 0)][: len(jax.tree.leaves(self.parts))]
+
+    @classmethod
+    def matmuls(cls, x: jax.Array, weights: Sequence["Tiled"]) -> list[jax.Array]:
+        return [weight._matmul(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1) for weight in weights]
+
+    def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        raise TypeError("A single matrix has no groups.")
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        raise TypeError("An embedding keeps its stored order.")
+
+    def _matmul(self, x: jax.Array) -> jax.Array:
+        x, parts = (
+            round_activations(x, self.activations) if self.activations else x,
+            jax.tree.leaves(self.parts),
+        )
+        if (mesh := sharding.mesh_under(parts[0])) is None:
+            return _product(x, parts, self.interpret)
+        rows, outputs, inputs = sharding.partition(mesh.shape, ("batch", *self.axes), (len(x), *self.shape))
+
+        def on_device(x: jax.Array, parts: list[jax.Array]) -> jax.Array:
+            y = _product(x, parts, self.interpret)
+            return jax.lax.psum(y, inputs) if inputs else y
+
+        given = PartitionSpec(rows, inputs), sharding.part_partitions(mesh.shape, self.axes, self)
+        result = PartitionSpec(rows, outputs)
+        return jax.shard_map(on_device, mesh=mesh, in_specs=given, out_specs=result, check_vma=False)(
+            x, parts
+        )
+
+
+@partial(jax.jit, static_argnames="interpret")
+def _product(x: jax.Array, parts: list[jax.Array], interpret: bool) -> jax.Array:
+    (inputs, outputs), groups = parts[0].shape, len(parts[1])
+    unit = LANES if groups == 1 else math.lcm(LANES, inputs // groups)
+    depth = max((n for n in range(unit, max(unit, _DEPTH) + 1, unit) if inputs % n == 0), default=inputs)
+    rows, columns = min(len(x), _ROWS), min(outputs, _COLUMNS if depth <= 4 * _DEPTH else LANES)
+    scales = pl.BlockSpec(
+        (max(1, groups * depth // inputs), 1, columns), lambda i, j, k: (k if groups > 1 else 0, 0, j)
+    )
+    return pl.pallas_call(
+        _kernel,
+        jax.ShapeDtypeStruct((len(x), outputs), jnp.float32),
+        grid=(pl.cdiv(len(x), rows), pl.cdiv(outputs, columns), inputs // depth),
+        in_specs=[
+            pl.BlockSpec((rows, depth), lambda i, j, k: (i, k)),
+            pl.BlockSpec((depth, columns), lambda i, j, k: (k, j)),
+            *[scales] * len(parts[1:]),
+        ],
+        out_specs=pl.BlockSpec((rows, columns), lambda i, j, k: (i, j)),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "arbitrary"), vmem_limit_bytes=48 * 2**20
+        ),
+        name="quantized_matmul",
+        interpret=interpret,
+    )(x, *parts)
+
+
+def _kernel(x: Any, codes: Any, scale: Any, *rest: Any) -> None:
+    *zero_point, result = rest
+
+    @pl.when(pl.program_id(2) == 0)
+    def _() -> None:
+        result[...] = jnp.zeros_like(result)
+
+    values = codes[...].astype(jnp.float32).reshape(scale.shape[0], -1, codes.shape[1])
+    values = (values - zero_point[0][...] if zero_point else values) * scale[...]
+    result[...] += jnp.dot(
+        x[...], values.reshape(codes.shape).astype(x.dtype), preferred_element_type=jnp.float32
+    )
