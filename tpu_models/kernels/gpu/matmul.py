@@ -85,7 +85,7 @@ def _product(
     turns = pl.cdiv(width, depth * tiling.splits)
     exact = turns * depth * tiling.splits == width
     # Outputs past the end repeat the last, and are never stored.
-    outputs = outputs if weight.outputs % tiling.columns == 0 else outputs % weight.outputs
+    outputs = outputs if weight.outputs % tiling.columns == 0 else divide(outputs, weight.outputs)[1]
     groups = 1 if weight.scale is None else weight.scale.shape[-1]
     group = weight.inputs // groups
     run = depth if groups == 1 else math.gcd(depth, group, 0 if weight.planes == 1 else width)
@@ -105,7 +105,7 @@ def _product(
         index = (inputs, outputs) if weight.inputs_first else (outputs, inputs)
         for plane, codes in enumerate(weight.decode(load(weight.data, *expert, *index, mask=inside))):
             offset, codes = plane * width, codes.astype(x.dtype)
-            mask = owned[:, None] if exact else owned[:, None] & inside
+            mask = owned[:, None] if inside is None else owned[:, None] & inside
             x_block = load(x, rows[:, None], inputs + offset, mask=mask)
             if weight.zero_point is not None:
                 zero = per_run(weight.zero_point, first + offset).astype(x.dtype)
