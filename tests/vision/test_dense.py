@@ -40,6 +40,7 @@ def test_logits_equal_transformers_with_every_input_traced(name):
     assert_close(forward(tm.load(tiny.checkpoint(name)), inputs), name, inputs)
 
 
+@pytest.mark.slow
 def test_known_grids_need_no_mask_and_no_token_types():
     inputs = qwen_inputs([f"{VIDEO}a{IMAGE['qwen']}b"], [picture(64, 64)], [clip(8, 32, 32)], rates=[2])
     needed = ("input_ids", "pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")

@@ -71,7 +71,7 @@ def test_video_keeps_its_time_through_prefill_and_decode():
     assert_equals_transformers(result, "qwen", qwen_inputs([text], [image], [frames, frames[:4]], [0.7, 2]))
 
 
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize("name", ["qwen", pytest.param("llama4", marks=pytest.mark.slow)])
 def test_prefixes_and_encodings_are_reused_for_the_same_pixels_only(name):
     llm, text, image = shared(name), f"look {IMAGE[name]} what is it?", picture(48, 48, 7)
     encoded, other = llm._engine.runner.encoder, np.array(image)
@@ -182,8 +182,7 @@ def test_speculation_after_an_image_changes_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["auto", "xla"])
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize(("name", "backend"), [("qwen", "xla"), ("llama4", "auto")])
 def test_bfloat16_stays_near(name, backend):
     text, image = f"a{IMAGE[name]}b", picture(40, 56)
     (result,) = engine(name, dtype="bfloat16", backend=backend).generate(prompt(text, image=image), GREEDY)

@@ -144,7 +144,7 @@ class LLM:
             if opened is None
             else serving.load_for_serving(opened, kernels, mesh)
         )
-        encoder = attacher.processor and Encoder(live, attacher.processor, mesh)
+        encoder = Encoder(live, attacher.processor, mesh) if attacher.processor else None
         speculator = None
         if speculation:
             from tpu_models.engine.speculation.speculator import Speculator

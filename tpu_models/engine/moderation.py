@@ -123,7 +123,9 @@ def _prompt(llm: "LLM", conversation: Any, policy: Mapping[str, str] | None) -> 
         conversation = [{"role": "user", "content": conversation}]
     checked_conversation(conversation)
     messages = [{**message, "content": _parts(llm, message.get("content") or "")} for message in conversation]
-    options = {"excluded_category_keys": []} | ({} if policy is None else {"categories": policy})
+    options: dict[str, Any] = {"excluded_category_keys": []} | (
+        {} if policy is None else {"categories": policy}
+    )
     prompt = llm._render(messages, add_generation_prompt=True, **options)
     if policy is not None and not all(name.strip() in prompt["prompt"] for name in policy.values()):
         raise InputError("This model's chat template does not take `categories`. Llama Guard 4's does.")

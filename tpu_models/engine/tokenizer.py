@@ -23,7 +23,7 @@ class Tokenizer:
         self.exists = folder is not None and has_tokenizer(folder)
         self.spell = functools.cache(self._spell)
         self._wants_parts = functools.lru_cache(16)(self._probe)
-        if self.exists:
+        if folder and self.exists:
             pool = ThreadPoolExecutor(1)
             self._loading = pool.submit(_load, folder)
             pool.shutdown(wait=False)

@@ -146,4 +146,4 @@ def read_rope(config: Mapping[str, Any], theta: float, context: int) -> Rope:
         raise ConfigError("A `partial_rotary_factor` other than 1 is not supported.")
     if kind == "yarn" and isinstance(values[original], int):
         values.setdefault("factor", context / values[original])
-    return read(_TYPES[kind], values)
+    return read(_TYPES[str(kind)], values)

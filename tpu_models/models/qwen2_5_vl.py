@@ -95,7 +95,7 @@ class Qwen2VL(VisionLM):
         three_axes = np.ndim(position_ids) == 3
         plain = (position_ids[0] if len(position_ids) == 4 else None) if three_axes else position_ids
         pass_ = DensePass.of(tokens.shape, attention_mask, plain, segment_ids)
-        x, runs = self.embed(tokens), []
+        x, runs = self.embed(tokens), list[Run]()
         for kind, token, pixels, grids, seconds in (
             ("image", self.config.image_token_id, pixel_values, image_grid_thw, None),
             ("video", self.config.video_token_id, pixel_values_videos, video_grid_thw, second_per_grid_ts),

@@ -109,7 +109,7 @@ class Merger(nnx.Module):
         self.ln_q = RMSNorm(init, config.hidden_size, _EPS)
         first = Linear(init, ("embed", width), ("mlp", width), bias=True)
         last = Linear(init, ("mlp", width), ("embed", config.out_hidden_size), bias=True)
-        self.mlp = nnx.List([first, ACTIVATIONS["gelu"], last])
+        self.mlp: Any = nnx.List([first, ACTIVATIONS["gelu"], last])
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.ln_q(x).reshape(-1, self.width)
