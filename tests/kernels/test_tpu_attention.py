@@ -41,7 +41,9 @@ def check_steps(backend, spec, dtype, pages_dtype, atol):
     table = np.pad(1 + rng.permutation(9).reshape(3, 3), ((0, 1), (0, 0)))
     like = backend.pages(spec, 10, 128, pages_dtype)
     pages, done = jnp.zeros(like.shape, like.dtype), np.zeros(3, int)
-    attend = jax.jit(partial(backend.attend, spec=spec, scale=0.3, sinks_N=None if latent else sinks))
+    attend = jax.jit(
+        partial(backend.attend, spec=spec, scale=0.3, sinks_N=None if latent else jnp.asarray(sinks))
+    )
     for counts in ([1, 270, 100], [126, 1, 150], [1, 1, 30], [1, 1, 1]):
         spans = [slice(start, start + count) for start, count in zip(done, counts, strict=True)]
         done += counts

@@ -2,12 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import qwix
 from flax import nnx
 
 from quantization.ops import round_activations
 from quantization.tensor import Activations
 from tpu_models.kernels import matmul
-from tpu_models.layers.params import Frozen, Init, Spec
+from tpu_models.layers.params import Frozen, Init, Spec, axes_of
+from tpu_models.sharding import align_groups, mesh_under
 
 Axis = tuple[str | None, int]
 """A logical name and a size."""
@@ -40,7 +42,10 @@ class Linear(Matrix):
         """The result has the dtype of `x` unless another is asked for."""
         if self.input_order is not None:
             x = x[..., self.input_order[...]]
-        return self._finish(matmul.matmul(x, self.weight.get_value(), self.activations), dtype or x.dtype)
+        weight = self.weight.get_value()
+        if isinstance(weight, qwix.QArray) and (mesh := mesh_under(weight.qvalue)) is not None:
+            weight = align_groups(mesh.shape, axes_of(self.weight), weight)
+        return self._finish(matmul.matmul(x, weight, self.activations), dtype or x.dtype)
 
     def _finish(self, y: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
         return (y if self.bias is None else y + self.bias[...]).astype(dtype)
