@@ -14,6 +14,7 @@ import numpy as np
 from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.opened import Config
 from tpu_models.checkpoints.variables import variables
+from tpu_models.engine.settings import context_of
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.models.eagle3 import Eagle3, default_taps
 from tpu_models.research.drafting.examples import Example
@@ -92,7 +93,7 @@ def draft_config(target: CausalLM, verifier: Config, tokens: int, mlp_size: int 
         "num_key_value_heads": theirs.num_attention_heads,
         "head_dim": theirs.head_size,
         "hidden_act": "silu",
-        "max_position_embeddings": theirs.max_position_embeddings,
+        "max_position_embeddings": context_of(theirs),
         "rms_norm_eps": theirs.rms_norm_eps,
         "rope_theta": 1e6,
         "tie_word_embeddings": False,
