@@ -121,12 +121,9 @@ void multiply(const Team& team, const Layout& layout, const float* x, const std:
                        inputs + first * chunks + r, count);
     }
   });
-  team.for_each(
-      tasks.size(),
-      [&](int64_t i) {
-        multiply_panels<Codes>(layout, *tasks[i].product, inputs, tasks[i].begin, tasks[i].end);
-      },
-      [&](int64_t i) { return tasks[i].product->matrix.codes + tasks[i].begin * layout.code_bytes(kPanel); });
+  team.for_each(tasks.size(), [&](int64_t i) {
+    multiply_panels<Codes>(layout, *tasks[i].product, inputs, tasks[i].begin, tasks[i].end);
+  });
 }
 
 template <class Bytes>

@@ -17,18 +17,6 @@ constexpr auto kLinger = std::chrono::microseconds(200);
 constexpr int kShares = 64;
 constexpr int kLoops = 4;  // XLA runs independent calls side by side.
 
-constexpr int kFetchLines = 12 << 10, kFetchBurst = 32;
-
-// Where each share of the following loop began to read. A stale address is harmless: prefetches never fault.
-struct Forecast {
-  std::atomic<const uint8_t*> starts[kShares];
-
-  static Forecast& after(const uint8_t* first_read) {
-    static Forecast table[2048];
-    return table[reinterpret_cast<uintptr_t>(first_read) * uint64_t{0x9E3779B97F4A7C15} >> 53];
-  }
-};
-
 struct alignas(64) Share {
   std::atomic<int64_t> next;
   int64_t end;
@@ -39,8 +27,8 @@ struct alignas(64) Loop {
   std::atomic<int> visitors{0};
   std::atomic<int> tickets{0};
   int shares = 0;
-  Call<void> body;
-  const Forecast* forecast = nullptr;
+  const void* body = nullptr;
+  void (*call)(const void*, int64_t) = nullptr;
   Share share[kShares];
   std::atomic<bool> taken{false};
 
@@ -48,7 +36,7 @@ struct alignas(64) Loop {
   void work(int first) {
     for (int s = 0; s < shares; ++s) {
       Share& mine = share[(first + s) % shares];
-      for (int64_t i; (i = mine.next.fetch_add(1, std::memory_order_relaxed)) < mine.end;) body(i);
+      for (int64_t i; (i = mine.next.fetch_add(1, std::memory_order_relaxed)) < mine.end;) call(body, i);
     }
     open = false;
   }
@@ -56,7 +44,6 @@ struct alignas(64) Loop {
 
 Loop loops[kLoops];
 std::atomic<int> helpers{0};
-std::atomic<Forecast*> last_forecast{nullptr};
 
 void relax(int spins) {
   if (spins % 256 == 255) std::this_thread::yield();  // The awaited thread may need this core.
@@ -69,26 +56,15 @@ void relax(int spins) {
 
 void help() {
   auto deadline = Clock::now() + kLinger;
-  const uint8_t* fetch = nullptr;
-  int lines = 0;
-  for (int spins = 1; spins % 16 || Clock::now() < deadline; ++spins) {
+  for (int spins = 0; spins % 16 || Clock::now() < deadline; relax(spins++)) {
     for (Loop& loop : loops) {
       if (!loop.open) continue;
       ++loop.visitors;
-      if (loop.open) {
-        const int share = ++loop.tickets % loop.shares;
-        if (loop.forecast) {
-          fetch = loop.forecast->starts[share].load(std::memory_order_relaxed);
-          lines = fetch ? kFetchLines : 0;
-        }
-        loop.work(share);
-      }
+      if (loop.open) loop.work(++loop.tickets);
       --loop.visitors;
       deadline = Clock::now() + kLinger;
       spins = 0;
     }
-    if (lines == 0) relax(spins);
-    for (int i = 0; i < kFetchBurst && lines; ++i, --lines, fetch += 64) __builtin_prefetch(fetch, 0, 2);
   }
   --helpers;
 }
@@ -102,24 +78,16 @@ Loop* take_loop() {
 
 }  // namespace
 
-void Team::run(int64_t count, Call<void> body, Call<const uint8_t*> reads) const {
+void Team::run(int64_t count, const void* body, void (*call)(const void*, int64_t)) const {
   const int shares = std::min<int64_t>({count, threads_, kShares});
   Loop* loop = shares > 1 ? take_loop() : nullptr;
   if (!loop) {
-    for (int64_t i = 0; i < count; ++i) body(i);
+    for (int64_t i = 0; i < count; ++i) call(body, i);
     return;
   }
   loop->shares = shares;
   loop->body = body;
-  loop->forecast = nullptr;
-  if (reads.invoke) {
-    Forecast* forecast = &Forecast::after(reads(0));
-    loop->forecast = forecast;
-    if (Forecast* last = last_forecast.exchange(forecast)) {
-      for (int s = 0; s < shares; ++s)
-        last->starts[s].store(reads(count * s / shares), std::memory_order_relaxed);
-    }
-  }
+  loop->call = call;
   loop->tickets.store(0, std::memory_order_relaxed);
   for (int s = 0; s < shares; ++s) {
     loop->share[s].next.store(count * s / shares, std::memory_order_relaxed);

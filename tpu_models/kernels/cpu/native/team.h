@@ -7,19 +7,6 @@
 
 namespace kernels {
 
-// A function of an index, which unlike std::function never allocates.
-template <class Result>
-struct Call {
-  const void* closure = nullptr;
-  Result (*invoke)(const void*, int64_t) = nullptr;
-
-  template <class F>
-  static Call of(const F& f) {
-    return {&f, [](const void* f, int64_t i) -> Result { return (*static_cast<const F*>(f))(i); }};
-  }
-  Result operator()(int64_t i) const { return invoke(closure, i); }
-};
-
 class Team {
  public:
   using Task = void (*)();
@@ -32,18 +19,11 @@ class Team {
   // Calls `body(i)` for each i below `count`, on this thread too. A thread mostly gets consecutive values.
   template <class Body>
   void for_each(int64_t count, const Body& body) const {
-    run(count, Call<void>::of(body), {});
-  }
-
-  // `reads(i)` is where task i starts to stream from memory. Steps repeat, so a helper that waits for its
-  // next loop can fetch what that loop read last time.
-  template <class Body, class Reads>
-  void for_each(int64_t count, const Body& body, const Reads& reads) const {
-    run(count, Call<void>::of(body), Call<const uint8_t*>::of(reads));
+    run(count, &body, [](const void* body, int64_t i) { (*static_cast<const Body*>(body))(i); });
   }
 
  private:
-  void run(int64_t count, Call<void> body, Call<const uint8_t*> reads) const;
+  void run(int64_t count, const void* body, void (*call)(const void*, int64_t)) const;
 
   int threads_;
   std::function<void(Task)> start_;
