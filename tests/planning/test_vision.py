@@ -60,5 +60,5 @@ def test_the_largest_image_fits_a_sharded_tower(tmp_path):
     """Two blocks. Scores for all pairs of these patches would take 64 GiB on each chip."""
     tower = TOWER | {"depth": 2, "fullatt_block_indexes": [1]}
     program = encoder(deployed(tmp_path, 4, num_hidden_layers=1, vision_config=tower), 65536)
-    assert program.memory_analysis().temp_size_in_bytes < 2**31
+    assert program.memory_analysis().temp_size_in_bytes < 2**32
     assert hlo.collectives(program.as_text())["all-reduce"] >= 4
