@@ -28,10 +28,7 @@ from tpu_models.research.perplexity import Scorer, dense_scorer, measure
 from weight_mapping import hub
 
 WINDOW = 512
-ROWS = [
-    *("int8:g32", "int8-w8a8:g32", "int4:g32+plain", "int4:g32", "int4-w4a8:g32", "int4:g32+calibrated"),
-    *("int8", "int8-w8a8", "fp8", "int4"),
-]
+ROWS = ["int8:g32", "int8-w8a8:g32", "int4:g32+plain", "int4:g32", "int4-w4a8:g32", "int4:g32+calibrated"]
 GGUF_NAMES = {
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,29 +21,26 @@ MAX_BYTES = 256 << 10
 MAX_DEPTH = 16
 
 _FP8 = "float8_e4m3fn"
-_ENDS = Rule(module_path="(.*/)?(embed_tokens|lm_head)")
-_EXPERTS = Rule(op_names=("ragged_dot",))
+_ENDS = "(.*/)?(embed_tokens|lm_head)"
+_experts = partial(Rule, op_names=("ragged_dot",))
 
 
-def _integer(qtype: str, group: int | None, activations: str | None) -> tuple[Rule, ...]:
-    rule = Rule(weight_qtype=qtype, act_qtype=activations, tile_size=group)
-    ends = dataclasses.replace(rule, module_path=_ENDS.module_path, weight_qtype="int8")
-    return (rule,) if qtype == "int8" else (ends, rule)
+def _int4(activations: str | None) -> tuple[Rule, ...]:
+    grouped = partial(Rule, act_qtype=activations, tile_size=128)
+    return grouped(module_path=_ENDS, weight_qtype="int8"), grouped(weight_qtype="int4")
 
 
 NAMED: dict[str, tuple[Rule, ...]] = {
-    "int8": _integer("int8", None, None),
-    "int8-w8a8": _integer("int8", None, "int8"),
-    "int4": _integer("int4", 128, None),
-    "int4-w4a8": _integer("int4", 128, "int8"),
-    "fp8": (_ENDS, Rule(weight_qtype=_FP8)),
-    "fp8-w8a8": (_ENDS, Rule(weight_qtype=_FP8, act_qtype=_FP8)),
-    "mxfp4-moe": (dataclasses.replace(_EXPERTS, weight_qtype="mxfp4"),),
+    "int8": (Rule(weight_qtype="int8"),),
+    "int8-w8a8": (Rule(weight_qtype="int8", act_qtype="int8"),),
+    "int4": _int4(None),
+    "int4-w4a8": _int4("int8"),
+    "fp8": (Rule(module_path=_ENDS), Rule(weight_qtype=_FP8)),
+    "fp8-w8a8": (Rule(module_path=_ENDS), Rule(weight_qtype=_FP8, act_qtype=_FP8)),
+    "mxfp4-moe": (_experts(weight_qtype="mxfp4"),),
     "fp4-moe-fp8-attention": (
-        _ENDS,
-        dataclasses.replace(
-            _EXPERTS, weight_qtype="float4_e2m1fn", tile_size=256, act_qtype=_FP8, act_per_token=True
-        ),
+        Rule(module_path=_ENDS),
+        _experts(weight_qtype="float4_e2m1fn", tile_size=256, act_qtype=_FP8, act_per_token=True),
         Rule(weight_qtype=_FP8, act_qtype=_FP8),
     ),
 }

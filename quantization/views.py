@@ -41,7 +41,8 @@ def reshaped(source: Tensor, shape: tuple[int, ...], keep: int = 0) -> Tensor:
 
     def compute(index: Index) -> np.ndarray:
         part = source.read((*index[:keep], *whole(source.shape[keep:])))
-        return part.reshape(part.shape[:keep] + shape[keep:])[(..., *index[keep:])]
+        part = part.reshape(part.shape[:keep] + shape[keep:])
+        return np.asarray(part[(slice(None),) * keep + index[keep:]])
 
     return View(shape, source.dtype, compute)
 

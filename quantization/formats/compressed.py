@@ -64,7 +64,7 @@ class CompressedTensors(Format):
     def layout(self, name: str) -> Layout | None:
         module = name.removesuffix(".weight")
         group = None if module in self._ignore else self._find(module)
-        return group and group.layout
+        return group.layout if group else None
 
     def _section(self, settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:
         section = settings.get(key) or {}

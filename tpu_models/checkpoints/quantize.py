@@ -48,7 +48,7 @@ def imitate(
 
 
 def adopt(
-    model: nnx.Module,
+    model: Any,
     weights: Weights,
     format: Format | None,
     record: Mapping[str, Any] | None = None,
@@ -84,7 +84,7 @@ def adopt(
     return result
 
 
-def apply(model: nnx.Module, weights: Weights, recipe: recipes.Source) -> dict[str, Weight]:
+def apply(model: Any, weights: Weights, recipe: recipes.Source) -> dict[str, Weight]:
     """Quantize by a recipe, lazily, and leave a report in `model.quantization`."""
     recipe = recipes.resolve(recipe)
     layers, result = matrices(model), dict(weights)
