@@ -1,7 +1,10 @@
 """Speculation changes nothing but the number of steps, and Eagle3 drafts what an independent version does."""
 
 import itertools
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -158,7 +161,7 @@ def test_a_bad_config_is_named(config, message):
 def test_eagle_drafts_on_pages_what_the_reference_drafts(family, draft, backend, monkeypatch):
     """Through chunks, prefix hits, preemption and windows, and after drafts both accepted and refused."""
     config = {"method": "eagle3", "model": draft_checkpoint(draft), "num_speculative_tokens": 3}
-    sizes = SIZES | {"num_blocks": 10, "max_model_len": 40, "max_num_batched_tokens": 4}
+    sizes = SIZES | {"num_blocks": 10, "max_model_len": 40, "max_num_batched_tokens": 12}
     llm = tm.LLM(checkpoint(family), speculative_config=config, backend=backend, **sizes)
     proposer, rng, made = llm._engine.runner.proposer, random.Random(0), []
     propose = proposer.propose
@@ -178,7 +181,7 @@ def test_eagle_drafts_on_pages_what_the_reference_drafts(family, draft, backend,
     monkeypatch.setattr(proposer, "propose", with_some_right)
     stem = random_tokens(16).tolist()
     prompts = [[*stem, 1, 2], [*stem, 3, 4], [5, 6, 7], [*stem, 1, 9], [8, 9]]
-    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=20))
+    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=34))
     for prompt, result in zip(prompts, results, strict=True):
         tokens = result.outputs[0].token_ids
         assert (
@@ -204,3 +207,27 @@ def test_a_quantized_target_with_a_paced_draft_gives_its_own_tokens_and_compiles
     assert compiled == [] and 0 < llm.stats()["verifications"] < llm.stats()["steps"]
     expected = tm.LLM(checkpoint("llama"), **sizes).generate([*prompts, prompts[1]], params)
     assert [result.outputs for result in found] == [result.outputs for result in expected]
+
+
+@pytest.mark.slow
+def test_a_sharded_engine_drafts_and_answers_as_one_device_does():
+    script = """
+import sys
+import tpu_models as tm
+config = {"model": sys.argv[2], "num_speculative_tokens": 2}
+for mesh in ({"model": 1}, {"data": 2, "model": 2}):
+    llm = tm.LLM(sys.argv[1], mesh=mesh, speculative_config=config, max_num_batched_tokens=8, max_model_len=40)
+    proposer, made = llm._engine.runner.proposer, set()
+    def spy(*arguments, propose=proposer.propose):
+        drafts = propose(*arguments)
+        made.update((*request.tokens, *guesses) for request, guesses in drafts.items())
+        return drafts
+    proposer.propose = spy
+    results = llm.generate([[1, 2, 3, 4, 5, 9, 8, 7, 6], [6]], tm.SamplingParams(temperature=0, max_tokens=6))
+    print([result.outputs[0].token_ids for result in results], sorted(each for each in made if len(each) > 7))
+"""
+    command = [sys.executable, "-c", script, checkpoint("llama"), draft_checkpoint("original")]
+    alone, sharded = subprocess.check_output(
+        command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    ).splitlines()
+    assert alone == sharded and alone.count(b"(") > 4

@@ -17,12 +17,19 @@ def cache_budget(devices: Sequence[Any]) -> int:
     """The bytes of each device that pages may take. A host keeps half of what is free for other programs."""
     if devices[0].platform != "cpu":
         stats = [device.memory_stats() for device in devices]
-        return int(0.8 * min(each["bytes_limit"] - each["bytes_in_use"] for each in stats))
+        return _rounded(int(0.8 * min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)), bits=7)
     free = psutil.virtual_memory().available
     for path in map(Path, _CGROUP_LIMITS):
         if path.is_file() and (limit := path.read_text().strip()).isdigit():
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free // 2 // len(devices)
+    return _rounded(free // 2 // len(devices), bits=2)
+
+
+def _rounded(size: int, bits: int) -> int:
+    """Down to so many leading bits. The pool's size is part of every compiled step, which must be found in
+    the compilation cache again when a little more or less memory is free."""
+    spare = max(size.bit_length() - bits, 0)
+    return size >> spare << spare
 
 
 def allocate(like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -86,8 +86,10 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         work, budget, preemptions = [], self.max_tokens, self.counts["preemptions"]
+        spare = budget - len(self.running)  # Drafts never take the place of another request's token.
         for request in list(self.running):
-            end = min(len(request.tokens) + len(request.drafts), request.computed + budget)
+            drafts = min(len(request.drafts), spare)
+            end, spare = min(len(request.tokens) + drafts, request.computed + budget), spare - drafts
             while request in self.running and not self.pages.grow(request, end):
                 self._preempt(next(reversed(self.running)))
             if request in self.running and end > request.computed:

@@ -81,7 +81,7 @@ class Settings:
                 f"than is free. Up to {budget // page_bytes} fit well."
             )
         enough = self.max_num_seqs * -(-length // self.block_size)
-        blocks = self.num_blocks or min(_round_down(max(budget, 0) // page_bytes), enough)
+        blocks = self.num_blocks or min(max(budget, 0) // page_bytes, enough)
         chunk = self.max_num_batched_tokens + self.lookahead
         longest = layout.longest(blocks * groups, self.block_size, chunk, length)
         if longest < max(self.max_model_len, 2):
@@ -93,13 +93,6 @@ class Settings:
         if longest < length:
             _log.warning("The cache limits a sequence to %d tokens, of the model's %d.", longest, length)
         return replace(self, max_model_len=longest, num_blocks=blocks)
-
-
-def _round_down(count: int) -> int:
-    """To two leading bits. The pool's size is part of every program, which must be found again in the
-    compilation cache when a little more or less memory is free."""
-    spare = max(count.bit_length() - 2, 0)
-    return count >> spare << spare
 
 
 def context_of(config: DecoderConfig) -> int:
