@@ -112,9 +112,7 @@ def main() -> None:
             arguments.rounds, lambda: decode_speed(llm, 1, STEPS), bandwidth(), *peers
         )
         read = speed * bytes_per_token(arguments.layers)
-        print(
-            f"decode: {speed:.1f} tokens/s, {read / 1e9:.1f} GB/s, {read / limit:.0%} of {limit / 1e9:.1f} GB/s"
-        )
+        print(f"decode: {speed:.1f} tokens/s, {read / 1e9:.1f} GB/s, {read / limit:.0%} of {limit / 1e9:.1f}")
         for each in theirs:
             print(f"transformers: {each:.2f} tokens/s; we are {speed / each:.1f} times as fast")
         peers.clear()

@@ -2,7 +2,7 @@
 
 python benchmarks/speculation.py --draft DIR
 
-Each prompt is answered greedily by both engines in turn. The useless draft is the given one with random weights.
+Both engines answer each prompt greedily, in turn. The useless draft is the given one with its rows shuffled.
 """
 
 import argparse
@@ -20,13 +20,15 @@ from weight_mapping import folder
 from weight_mapping.tensor import whole
 
 PASSAGES = (
-    "The ferry leaves the north pier at a quarter past seven. Cars must be in the queue twenty minutes earlier, "
-    "and dogs travel on the upper deck. In a strong west wind the crossing is cancelled, and tickets stay valid "
-    "for a week. Tea is sold on board, but only for cash.",
-    "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    if len(ordered) % 2:\n"
-    "        return ordered[middle]\n    return (ordered[middle - 1] + ordered[middle]) / 2\n",
-    "Minutes, 4 May. The roof will be repaired before winter. Marta asks for three quotes and reports in June. "
-    "The garden gate stays locked after dark. Fees rise by two percent, and the next meeting is on 8 June.",
+    "The ferry leaves the north pier at a quarter past seven. Cars must be in the queue twenty minutes "
+    "earlier, and dogs travel on the upper deck. In a strong west wind the crossing is cancelled, and "
+    "tickets stay valid for a week. Tea is sold on board, but only for cash.",
+    "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n"
+    "    if len(ordered) % 2:\n        return ordered[middle]\n"
+    "    return (ordered[middle - 1] + ordered[middle]) / 2\n",
+    "Minutes, 4 May. The roof will be repaired before winter. Marta asks for three quotes and reports in "
+    "June. The garden gate stays locked after dark. Fees rise by two percent, and the next meeting is on "
+    "8 June.",
 )
 COPIES = [f"Repeat this exactly, word for word:\n\n{passage}" for passage in PASSAGES]
 
@@ -73,7 +75,8 @@ def main() -> None:
                 stats["verifications"] / stats["steps"],
             )
             print(
-                f"| {name} | {before:.1f} | {after:.1f} | {after / before:.2f} | {length:.2f} | {share:.0%} |",
+                f"| {name} | {before:.1f} | {after:.1f} | {after / before:.2f} "
+                f"| {length:.2f} | {share:.0%} |",
                 flush=True,
             )
 

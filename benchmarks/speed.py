@@ -100,7 +100,8 @@ def main() -> None:
             best = max(median["on"], median["off"])
             third = f"{median['transformers']:.1f}" if "transformers" in median else ""
             print(
-                f"| {name} | {work} | {median['ours']:.1f} | {best:.1f} | {median['ours'] / best:.2f} | {third} |",
+                f"| {name} | {work} | {median['ours']:.1f} | {best:.1f} "
+                f"| {median['ours'] / best:.2f} | {third} |",
                 flush=True,
             )
 

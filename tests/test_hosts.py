@@ -26,8 +26,8 @@ jax.distributed.initialize(
 import tpu_models as tm
 llm = tm.LLM(folder, mesh={{"data": 2, "model": 2}}, **{SIZES})
 prompts = {PROMPTS} if host == "0" else [[1]]
-params = [tm.SamplingParams(temperature=0), tm.SamplingParams(seed=1, presence_penalty=1), tm.SamplingParams()]
-print("RESULT", json.dumps([result.outputs[0].token_ids for result in llm.generate(prompts, params)]), flush=True)
+params = [tm.SamplingParams(temperature=0), tm.SamplingParams(seed=1, presence_penalty=1), None]
+print("RESULT", json.dumps([each.outputs[0].token_ids for each in llm.generate(prompts, params)]), flush=True)
 for count, delta in enumerate(llm.stream([1, 2], tm.SamplingParams(max_tokens=30))):
     if count == 3 and ending == host == "0":
         raise RuntimeError("the first host fails")

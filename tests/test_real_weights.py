@@ -21,7 +21,7 @@ TEXT = (
     "A canal lock lifts a boat without a pump. The keeper closes the lower gates behind it and opens a small "
     "paddle in the upper ones, and water from the higher reach runs in until both sides are level. Only then "
     "can the upper gates be pushed open, since a difference of a few centimetres presses on them with the "
-    "weight of a car. Every passage sends one chamber of water downhill, so a canal that crosses a ridge needs "
+    "weight of a car. Every passage sends one chamber of water downhill, so a canal over a ridge needs "
     "a reservoir at its summit. In dry summers, boats were made to wait and share a lock, one going up as "
     "another came down, which halved the loss. Railways had no such trouble, and by 1850 they had taken most "
     "of the trade. Today the same gates are worked by people on holiday, who are rarely in a hurry."

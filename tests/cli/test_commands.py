@@ -130,7 +130,7 @@ def test_a_bad_json_line_is_named(line, tmp_path):
 
 
 def test_help_needs_no_jax():
-    script = "import sys; sys.modules['jax'] = sys.modules['numpy'] = None; from tpu_models.cli import main; main()"
+    script = "import sys; sys.modules['jax'] = sys.modules['numpy'] = None; import tpu_models.__main__"
     assert "generate" in subprocess.check_output([sys.executable, "-c", script, "--help"], text=True)
 
 

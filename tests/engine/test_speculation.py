@@ -224,7 +224,7 @@ for mesh in ({"model": 1}, {"data": 2, "model": 2}):
         return drafts
     proposer.propose = spy
     results = llm.generate([[1, 2, 3, 4, 5, 9, 8, 7, 6], [6]], tm.SamplingParams(temperature=0, max_tokens=6))
-    print([result.outputs[0].token_ids for result in results], sorted(each for each in made if len(each) > 7))
+    print([result.outputs[0].token_ids for result in results], sorted(x for x in made if len(x) > 7))
 """
     command = [sys.executable, "-c", script, checkpoint("llama"), draft_checkpoint("original")]
     alone, sharded = subprocess.check_output(

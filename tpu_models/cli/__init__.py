@@ -12,7 +12,18 @@ import tpu_models
 from tpu_models.cli.options import with_flag_groups
 from weight_mapping.errors import Error
 
-_COMMANDS = ("generate", "chat", "moderate", "convert", "inspect", "verify", "perplexity", "train_draft", "plan", "bench")
+_COMMANDS = (
+    "generate",
+    "chat",
+    "moderate",
+    "convert",
+    "inspect",
+    "verify",
+    "perplexity",
+    "train_draft",
+    "plan",
+    "bench",
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _name in _COMMANDS:

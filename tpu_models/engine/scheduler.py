@@ -179,6 +179,6 @@ class Scheduler:
 
 
 _NO_TOKEN_MESSAGE = (
-    "No token can be sampled, as the logits are not finite. The weights may be damaged or overflow in float16 "
+    "The logits are not finite, so no token can be sampled. Weights may be damaged or overflow in float16 "
     "(try dtype='bfloat16'), or `logit_bias` and `min_tokens` rule out every token."
 )

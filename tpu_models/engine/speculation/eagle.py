@@ -1,7 +1,7 @@
 """Drafting with Eagle3 (arXiv 2503.01840), on the device and on pages of its own.
 
-The draft's position i pairs the target's taps at i with token i + 1. Its pools use a page table of the target,
-so they follow every prefix hit and preemption.
+The draft's position i pairs the target's taps at i with token i + 1. Its pools use a page table of the
+target, so they follow every prefix hit and preemption.
 """
 
 import functools

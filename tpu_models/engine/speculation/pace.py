@@ -56,7 +56,7 @@ class Pace:
         return best
 
     def verified(self, batch: int, drafted: int, accepted: int, rejected: int, seconds: float | None) -> None:
-        """`rejected` counts the sequences that refused a draft. A step with prefill in it has no `seconds`."""
+        """`rejected` counts the sequences that refused a draft. A step with prefill has no `seconds`."""
         if drafted:
             self._accepted = self._accepted * _MEMORY + accepted
             self._rejected = self._rejected * _MEMORY + rejected

@@ -36,7 +36,7 @@ class Speculator:
         self._pace = Pace(config.most, fixed=config.num_speculative_tokens is not None)
         if hosts.spans_hosts(mesh) and not self._pace.fixed:
             notice(
-                "The hosts' clocks would disagree, so each step drafts 3 tokens. Set `num_speculative_tokens`."
+                "Hosts' clocks would disagree, so each step drafts 3 tokens. Set `num_speculative_tokens`."
             )
             self._pace = Pace(3, fixed=True)
 
