@@ -112,7 +112,9 @@ def align_groups(sizes: Sizes, axes: Axes, weight: Any) -> Any:
 def named(mesh: Any, axes: Axes, shape: Sequence[int]) -> Sharding:
     """The sharding of an array with these logical axes."""
     if mesh is None:
-        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        # JAX 0.12 deprecates the class for a function that earlier versions lack.
+        make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+        return make(jax.local_devices()[0])
     return NamedSharding(mesh, partition(mesh.shape, axes, shape))
 
 

@@ -15,6 +15,7 @@ from tpu_models.kernels.base import Ragged, notice
 from tpu_models.kernels.tpu.backend import TpuBackend
 from tpu_models.kernels.tpu.chunks import by_chunk
 from tpu_models.kernels.tpu.flash import flash_attention
+from tpu_models.kernels.xla import XlaBackend
 from tpu_models.layers.passes import DensePass
 
 SPECS = [
@@ -39,8 +40,8 @@ def check_steps(backend, spec, dtype, pages_dtype, atol):
         for q, k, v in sequences
     ]
     table = np.pad(1 + rng.permutation(9).reshape(3, 3), ((0, 1), (0, 0)))
-    like = backend.pages(spec, 10, 128, pages_dtype)
-    pages, done = jnp.zeros(like.shape, like.dtype), np.zeros(3, int)
+    pages = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), backend.pages(spec, 10, 128, pages_dtype))
+    done = np.zeros(3, int)
     attend = jax.jit(
         partial(backend.attend, spec=spec, scale=0.3, sinks_N=None if latent else jnp.asarray(sinks))
     )
@@ -63,6 +64,13 @@ def check_steps(backend, spec, dtype, pages_dtype, atol):
 def test_paged_attention(real, spec):
     dtype, atol = ("bfloat16", 0.03) if real else ("float32", 2e-5)
     check_steps(backend_for(real), spec, dtype, dtype, atol)
+
+
+@pytest.mark.parametrize(
+    ("spec", "pages", "atol"), [(SPECS[0], "int8", 0.05), (SPECS[2], "float32", 2e-5)], ids=str
+)
+def test_the_xla_path_in_its_layout_for_a_tpu(spec, pages, atol):
+    check_steps(XlaBackend("tpu"), spec, "float32", pages, atol)
 
 
 @pytest.mark.tpu
@@ -110,7 +118,7 @@ def test_a_page_size_that_does_not_divide_the_chunk_is_refused():
 def test_what_no_kernel_takes_goes_to_xla_with_a_notice(stores, size, dtype, generation, reason, caplog):
     notice.cache_clear()
     pool = TpuBackend(generation=generation).pages(CacheSpec(stores, Full()), 3, size, dtype)
-    assert pool[0].data.shape == (3, size, 1, stores.dim) and reason in caplog.text
+    assert pool[0].data.shape == (3, size, 128 if isinstance(stores, KV) else 640) and reason in caplog.text
 
 
 @pytest.mark.parametrize(

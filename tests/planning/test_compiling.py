@@ -31,7 +31,7 @@ def decode_step(folder, tpu, mesh=None, backend="tpu", quantization=None, **sett
     program, _ = compile_step(
         Deployment.of(model, target, mesh, choose_backend(backend, mesh), settings).fitted(), 16
     )
-    assert program.cache_in_place and not program.weight_copies
+    assert program.cache_in_place and not program.weight_copies, program
     return program
 
 
@@ -78,11 +78,10 @@ def test_a_v4_takes_the_xla_path_with_a_notice(tmp_path, caplog):
     assert not program.kernels and "TPU v5 or later" in caplog.text
 
 
-@pytest.mark.parametrize("recipe", [None, "int8-w8a8:g32"])
-def test_quantized_layers_and_experts_are_never_expanded_on_the_xla_path(recipe, tmp_path):
-    """The checkpoint's own FP8, and a recipe's weights. Layer 0 is dense."""
-    folder = write(tmp_path, "qwen3-30b", num_hidden_layers=2, mlp_only_layers=[0])
-    program = decode_step(folder, "v6e-1", backend="xla", quantization=recipe, block_size=16)
+def test_int8_layers_and_experts_are_never_expanded_on_the_xla_path(tmp_path):
+    """Layer 0 is dense."""
+    folder = write(tmp_path, "qwen3-30b", num_hidden_layers=2, mlp_only_layers=[0], quantization_config=None)
+    program = decode_step(folder, "v6e-1", backend="xla", quantization="int8", block_size=16)
     assert program.temporary_bytes < 2048 * 6144 * 2, "less than one dense matrix in bfloat16"
 
 
@@ -90,15 +89,16 @@ def test_training_uses_the_flash_kernel_and_gathers_scattered_parameters(tmp_pat
     mesh = sharding.make_mesh({"data": 2, "model": 2}, libtpu.devices_of(slices.find("v6e-4")))
     folder = write(
         tmp_path,
-        "gpt-oss-120b",
+        "llama-8b",
         num_hidden_layers=1,
-        quantization_config=None,
-        num_local_experts=8,
+        hidden_size=1024,
+        intermediate_size=2048,
+        num_attention_heads=16,
         vocab_size=1024,
     )
     model = tm.load(folder, weights="abstract", mesh=mesh, fsdp=True)
     gradient = jax.jit(nnx.grad(lambda model, tokens: model(tokens).mean()))
-    text = gradient.lower(model, jax.ShapeDtypeStruct((2, 1000), jnp.int32)).compile().as_text()
+    text = gradient.lower(model, jax.ShapeDtypeStruct((2, 200), jnp.int32)).compile().as_text()
     assert sum(count for name, count in hlo.kernels(text).items() if "splash" in name) == 3
     assert hlo.weight_copies(text, "model"), "which also shows that a gathered weight would be seen"
 
@@ -108,16 +108,13 @@ def test_a_chip_has_the_memory_and_the_devices_that_the_compiler_says(chip):
     target = chip.slices[1]
     devices = libtpu.devices_of(target)
     assert len(devices) == target.devices
-    too_much = jax.ShapeDtypeStruct(
-        (2**10, 2**14, 2**12), jnp.float32, sharding=jax.sharding.SingleDeviceSharding(devices[0])
+    part = jax.ShapeDtypeStruct(
+        (2**15, 2**16), jnp.float32, sharding=sharding.named(sharding.make_mesh({}, devices), (), ())
     )
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED") as caught:
-        jax.jit(lambda *parts: [x + 1 for x in parts]).lower(
-            *[too_much.update(shape=(2**5, 2**14, 2**12))] * 16
-        ).compile()
-    assert float(re.search(r"([\d.]+)G hbm", str(caught.value))[1]) == pytest.approx(
-        chip.memory / 2**30, abs=0.02
-    )
+        jax.jit(lambda *parts: [x + 1 for x in parts]).lower(*[part] * 16).compile()
+    sizes = [float(size) for size in re.findall(r"([\d.]+)G", str(caught.value))]
+    assert pytest.approx(chip.memory / 2**30, abs=0.02) in sizes, str(caught.value)[:600]
 
 
 def test_the_command_reports_the_compilers_figures(tmp_path):

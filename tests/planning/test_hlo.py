@@ -20,6 +20,7 @@ ENTRY %main (a: bf16[1024,1024], b: s8[2048,1024], x: bf16[4096,1024]) -> bf16[4
   %all-gather = bf16[4096,1024]{1,0} all-gather(%a), channel_id=1
   %all-reduce-start = bf16[4096,1024]{1,0} all-reduce-start(%fusion.1), channel_id=2
   %all-reduce-done = bf16[4096,1024]{1,0} all-reduce-done(%all-reduce-start)
+  %psum.1 = bf16[8,8]{1,0} all-reduce(%x), channel_id=2
   ROOT %gmm_v2-g_4.1 = bf16[8,8]{1,0} custom-call(%x, %b), custom_call_target="tpu_custom_call"
 }
 """
@@ -34,6 +35,6 @@ def test_a_decoded_or_gathered_weight_is_a_copy_and_a_prefetched_one_is_not():
 
 def test_kernels_collectives_and_copies_of_a_pool_are_found():
     assert hlo.kernels(TEXT) == {"gmm_v2": 1}
-    assert hlo.collectives(TEXT) == {"all-gather": 1, "all-reduce": 1}
+    assert hlo.collectives(TEXT) == {"all-gather": 1, "all-reduce": 2}
     assert hlo.copies_of(TEXT, {(9, 256, 128)}) == ["copy.9 = bf16[9,256,128] copy"]
     assert not hlo.copies_of(TEXT, {(8, 256, 128)})

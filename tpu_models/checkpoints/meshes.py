@@ -21,7 +21,7 @@ _ROOMY = 0.6
 def default_mesh(model: CausalLM, fsdp: bool = False) -> Mesh | None:
     """Over every device of every host. None if there is only one, or if the user has set a default device."""
     devices = jax.devices()
-    if len(devices) == 1 or jax.config.jax_default_device is not None:
+    if len(devices) == 1 or jax.config.values["jax_default_device"] is not None:
         return None
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
     return sharding.make_mesh({"data": len(devices)} if fsdp else choose_sizes(model, len(devices), memory))

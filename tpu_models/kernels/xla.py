@@ -15,11 +15,12 @@ import qwix
 from jax import lax
 
 from quantization.tensor import Activations, Weight
-from tpu_models.cache import KV, CacheSpec
+from tpu_models.cache import KV, CacheSpec, Latent
 from tpu_models.kernels.base import Backend, Ragged
 from tpu_models.kernels.columns import Columns
 from tpu_models.kernels.dense import MASKED, einsum
 from tpu_models.kernels.grouped import tile_of
+from tpu_models.kernels.tpu.chips import LANES, round_up
 
 _QUERY_TILE = 128
 _CONTEXT_BLOCK = 256
@@ -31,7 +32,10 @@ _NUMBERS = {bits: numbers for numbers, bits in _BITS.items()}
 
 
 class Store(NamedTuple):
-    """The keys, or the values, of a pool: `[pages, size, K, H]`, with a scale per token and head if 8-bit."""
+    """The keys, or the values, of a pool: `[pages, size, K, H]`, with a scale per token and head if 8-bit.
+
+    On a TPU a token's heads are one row, padded to whole lanes. Else XLA copies the pool to reorder its axes.
+    """
 
     data: Any
     scale: Any
@@ -50,10 +54,14 @@ class Store(NamedTuple):
             x_TKH = jnp.round(x_TKH) if self.numbers == "int8" else x_TKH
             scales = self.scale.at[page_T, slot_T].set(scale, mode="drop")
         bits = lax.bitcast_convert_type(x_TKH.astype(self.numbers), self.data.dtype)
+        if self.data.ndim == 3:
+            bits = jnp.pad(bits.reshape(len(bits), -1), ((0, 0), (0, self.data.shape[2] - bits[0].size)))
         return Store(self.data.at[page_T, slot_T].set(bits, mode="drop"), scales)
 
-    def read(self, pages_SP: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    def read(self, pages_SP: jax.Array, stores: KV | Latent, dtype: jax.typing.DTypeLike) -> jax.Array:
         x = lax.bitcast_convert_type(self.data[pages_SP], jnp.dtype(self.numbers))
+        if self.data.ndim == 3:
+            x = x[..., : stores.heads * stores.dim].reshape(*x.shape[:-1], stores.heads, stores.dim)
         if self.scale is not None:
             x = x.astype(jnp.float32) * self.scale[pages_SP][..., None]
         return x.astype(dtype).reshape(len(pages_SP), -1, *x.shape[-2:])
@@ -76,7 +84,9 @@ class XlaBackend(Backend):
         held = _BITS.get(numbers, numbers) if self.platform == "cpu" else numbers
         shape = (count, size, spec.stores.heads)
         scale = jax.ShapeDtypeStruct(shape, jnp.float32) if numbers in _LARGEST else None
-        store = Store(jax.ShapeDtypeStruct((*shape, spec.stores.dim), jnp.dtype(held)), scale)
+        row = round_up(spec.stores.heads * spec.stores.dim, LANES)
+        whole = (count, size, row) if self.platform == "tpu" else (*shape, spec.stores.dim)
+        store = Store(jax.ShapeDtypeStruct(whole, jnp.dtype(held)), scale)
         return (store, store) if isinstance(spec.stores, KV) else (store,)
 
     def attend(
@@ -156,8 +166,8 @@ def _attend(
         start = first_S // size + index * stride
         ids = jnp.take_along_axis(table_SP, start + jnp.arange(stride), axis=1, mode="clip")
         context_SC = start * size + jnp.arange(stride * size)
-        k = pages[0].read(ids, dtype)
-        v = pages[1].read(ids, dtype) if pages[1:] else k[..., : spec.stores.value_dim]
+        k = pages[0].read(ids, spec.stores, dtype)
+        v = pages[1].read(ids, spec.stores, dtype) if pages[1:] else k[..., : spec.stores.value_dim]
         # Unwritten slots may hold NaN, which a weight of zero would not remove.
         v = jnp.where(((context_SC >= first_S) & (context_SC <= last_S))[..., None, None], v, 0)
         seen = (context_SC[:, None] >= first_ST[..., None]) & (context_SC[:, None] <= positions_ST[..., None])

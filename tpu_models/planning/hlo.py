@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.+?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"[a-z]+(\d+)\w*\[([\d,]*)\]")
+_FAST = re.compile(r"S\([13]\)")
+"""The marks of a chip's fast memories in a layout."""
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 _VIEWS = ("bitcast", "get-tuple-element", "copy-done", "slice-done")
 _PREFETCHES = ("copy-start", "slice-start")
@@ -46,9 +48,9 @@ def kernels(text: str) -> dict[str, int]:
 
 
 def collectives(text: str) -> dict[str, int]:
-    """One that runs beside other work appears in several pieces, which share a channel."""
+    """One that runs beside other work appears in several pieces, which share a chain."""
     found = {
-        (op, channel[0] if (channel := re.search(r"channel_id=\d+", each.attributes)) else each.name)
+        (op, chain[0] if (chain := re.search(r'chain_id="\d+"', each.attributes)) else each.name)
         for each in instructions(text)
         if (op := each.op.removesuffix("-start")) in _COLLECTIVES
     }
@@ -60,7 +62,7 @@ def weight_copies(text: str, argument: str = "weights") -> list[str]:
 
     A weight that is fetched into the chip's fast memory ahead of its matmul is still read just once.
     """
-    weights, constants, found = set(), set(), []
+    weights, constants, found = set[str](), set[str](), []
     for each in instructions(text[text.index("\nENTRY ") :]):
         operands = set(re.findall(r"%([\w.-]+)", each.operands)) - constants
         if each.op == "parameter":
@@ -69,7 +71,9 @@ def weight_copies(text: str, argument: str = "weights") -> list[str]:
             constants.add(each.name)
         elif operands <= weights:
             weights.add(each.name)
-            fetched = (each.op in _PREFETCHES and "S(1)" in each.type) or '"ConcatBitcast"' in each.attributes
+            fetched = (
+                each.op in _PREFETCHES and _FAST.search(each.type)
+            ) or '"ConcatBitcast"' in each.attributes
             if each.bytes >= _LARGE and each.op not in _VIEWS and not fetched:
                 found.append(str(each))
     return found

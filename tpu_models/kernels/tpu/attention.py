@@ -12,7 +12,7 @@ from tpu_models.kernels.tpu import library
 from tpu_models.kernels.tpu.chips import LANES, round_up
 from tpu_models.kernels.tpu.chunks import by_chunk
 
-_SCALE = jnp.dtype(jnp.float32)
+_SCALE = jnp.float32
 
 
 def pool(stores: KV | Latent, count: int, size: int, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
@@ -22,7 +22,12 @@ def pool(stores: KV | Latent, count: int, size: int, dtype: jnp.dtype) -> jax.Sh
     if isinstance(stores, Latent):
         shape = (round_up(stores.value_dim, LANES) + round_up(stores.dim - stores.value_dim, LANES), size)
     elif dtype == FP8:  # Each key and value is followed by the bytes of its scale.
-        shape = (2 * stores.heads, round_up(stores.dim + _SCALE.itemsize, 32) // packing, packing, size)
+        shape = (
+            2 * stores.heads,
+            round_up(stores.dim + jnp.dtype(_SCALE).itemsize, 32) // packing,
+            packing,
+            size,
+        )
     else:
         shape = (size, 2 * stores.heads // packing, packing, round_up(stores.dim, LANES))
     return jax.ShapeDtypeStruct((count, *shape), dtype)

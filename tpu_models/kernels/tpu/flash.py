@@ -48,7 +48,7 @@ def flash_attention(
         mask = splash.LocalMask(size, (window - 1, 0), 0) if window else splash.CausalMask(size)
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * q.shape[2]),
-            block_sizes=splash.BlockSizes(*[block] * 8),
+            block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),
             interpret=interpret,
         )
         q, k, v = (jnp.pad(x, (*padding, (0, 0), (0, 0))).swapaxes(1, 2) for x in (q, k, v))
