@@ -1,5 +1,7 @@
 import os
 import tempfile
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,11 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def pytest_configure(config):
+    if not config.option.markexpr.startswith(("gpu", "tpu")) and not find_spec("libtpu"):
+        # Tiny models spend their time compiling, which this cuts to a fifth. `XLA_FLAGS=` keeps the defaults.
+        quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+        older = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
+        os.environ.setdefault("XLA_FLAGS", quick + older)
     if config.option.markexpr.startswith("gpu") and not _PLATFORM_GIVEN:
         os.environ.update(JAX_PLATFORMS="cuda,cpu", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     if config.option.markexpr.startswith("tpu") and not _PLATFORM_GIVEN and _on_a_tpu_machine():

@@ -216,7 +216,8 @@ import sys
 import tpu_models as tm
 config = {"model": sys.argv[2], "num_speculative_tokens": 2}
 for mesh in ({"model": 1}, {"data": 2, "model": 2}):
-    llm = tm.LLM(sys.argv[1], mesh=mesh, speculative_config=config, max_num_batched_tokens=8, max_model_len=40)
+    options = {"speculative_config": config, "max_num_batched_tokens": 8, "max_model_len": 40}
+    llm = tm.LLM(sys.argv[1], mesh=mesh, **options)
     proposer, made = llm._engine.runner.proposer, set()
     def spy(*arguments, propose=proposer.propose):
         drafts = propose(*arguments)
