@@ -13,7 +13,7 @@ from weight_mapping import folder, hub
 
 ROWS = [
     ("meta-llama/Llama-3.1-8B-Instruct", "v5e-4"),
-    ("meta-llama/Llama-3.3-70B-Instruct", "v6e-8"),
+    ("unsloth/Llama-3.3-70B-Instruct", "v6e-8"),
     ("Qwen/Qwen3-8B", "v6e-1"),
     ("Qwen/Qwen3-30B-A3B-FP8", "v6e-4"),
     ("openai/gpt-oss-120b", "v6e-8"),
