@@ -249,6 +249,14 @@ def test_closing_a_stream_frees_its_pages(llm):
     assert llm.stats()["used_pages"] == 0
 
 
+def test_a_stream_that_is_collected_during_a_step_does_no_harm(llm, monkeypatch):
+    stream, run = llm.stream("Hello"), llm._engine.runner.run
+    next(stream)
+    monkeypatch.setattr(llm._engine.runner, "run", lambda plans: stream.close() or run(plans))
+    assert complete(llm, max_tokens=4).token_ids == greedy(4)
+    assert llm.stats()["used_pages"] == 0
+
+
 def test_threads_share_an_engine(llm):
     prompts = [[n, n + 1] for n in range(6)]
     with ThreadPoolExecutor(3) as pool:

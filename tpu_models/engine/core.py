@@ -30,7 +30,8 @@ class Engine:
         self.schedulers = [self._new_scheduler() for _ in range(runner.ranks)]
         self._open: dict[Request, None] = {}
         self._lock = threading.RLock()
-        self._interrupted = False
+        self._dropped: list[Request] = []
+        self._inside = self._interrupted = False
 
     def add(self, requests: Iterable[Request]) -> None:
         with self.exclusive():
@@ -44,10 +45,12 @@ class Engine:
 
     def drop(self, requests: Iterable[Request]) -> None:
         """Forget these requests and free their pages, whether or not they have finished."""
-        with self.exclusive():
-            for request in requests:
-                self._open.pop(request, None)
-                self.schedulers[request.rank].remove(request)
+        with self._lock:
+            self._dropped += requests
+            # The garbage collector can close an abandoned stream in the middle of a step.
+            if not self._inside:
+                with self.exclusive():
+                    pass
 
     def step(self) -> None:
         with self.exclusive():
@@ -76,11 +79,18 @@ class Engine:
     def exclusive(self) -> Iterator[None]:
         """An exception, such as Ctrl-C, can leave pages half updated. The next user then starts them anew."""
         with self._lock:
-            if self._interrupted:
-                self._restart()
-            self._interrupted = True
-            yield
-            self._interrupted = False
+            try:
+                self._inside = True
+                if self._interrupted:
+                    self._restart()
+                self._interrupted = True
+                yield
+                while self._dropped:
+                    self._open.pop(request := self._dropped.pop(), None)
+                    self.schedulers[request.rank].remove(request)
+                self._interrupted = False
+            finally:
+                self._inside = False
 
     def _restart(self) -> None:
         """Empty the cache. Open requests keep their tokens and compute them again."""
