@@ -12,6 +12,7 @@ from tpu_models.kernels import matmul
 from tpu_models.kernels.base import Packed, notice
 from tpu_models.kernels.tpu.backend import TpuBackend
 from tpu_models.kernels.tpu.experts import Stack
+from tpu_models.kernels.tpu.table import Table
 from tpu_models.kernels.xla import XlaBackend
 
 
@@ -60,6 +61,13 @@ def test_stacked_experts(codes, group, real):
     np.testing.assert_allclose(
         found, np.einsum("re,ri,eio->ro", owns, x, values), atol=0.03 if real else 1e-5
     )
+
+
+def test_a_padded_embedding_looks_up_and_multiplies():
+    weight = np.random.default_rng(0).normal(size=(9, 70)).astype("f")
+    held, ids = Table.of(weight), np.array([[3, 8]])
+    np.testing.assert_array_equal(matmul.rows(held, ids, jnp.float32), weight[ids])
+    np.testing.assert_allclose(matmul.matmul(weight[:2], held), weight[:2] @ weight.T, atol=1e-4)
 
 
 def test_fp4_is_held_as_int8_only_on_chips_without_it():

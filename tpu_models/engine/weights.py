@@ -12,8 +12,10 @@ from tpu_models import sharding
 from tpu_models.checkpoints.opened import Opened
 from tpu_models.checkpoints.placing import fill, to_device
 from tpu_models.kernels.base import Backend, Packed, notice
+from tpu_models.kernels.tpu.chips import LANES
+from tpu_models.kernels.tpu.table import Table
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.layers.linear import GroupedLinear, Linear, Matrix
+from tpu_models.layers.linear import Embedding, GroupedLinear, Linear, Matrix
 from tpu_models.layers.params import axes_of
 from weight_mapping.errors import ConfigError
 
@@ -54,7 +56,7 @@ def prepare(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
         if isinstance(variable, nnx.Variable) and not isinstance(variable.get_value(), Packed):
             variable.set_value(_placed(variable.get_value(), axes_of(variable), mesh))
     for _, module in nnx.iter_modules(model):
-        if isinstance(module, Linear | GroupedLinear) and not isinstance(module.weight.get_value(), Packed):
+        if isinstance(module, Embedding | Linear | GroupedLinear):
             _arrange(module, backend, mesh)
     if backend.name == "cpu" and model.embed_tokens is not None:  # A draft may borrow its target's.
         model.embed_tokens.dtype = jnp.dtype(jnp.float32)
@@ -87,10 +89,15 @@ def _pack(layer: Matrix, backend: Backend) -> None:
 
 def _arrange(layer: Matrix, backend: Backend, mesh: Mesh | None) -> None:
     weight, axes = layer.weight.get_value(), axes_of(layer.weight)
+    if isinstance(weight, Packed):
+        return
 
     def arrange(weight: Any) -> Any:
         aligned = weight if mesh is None else sharding.align_groups(mesh.shape, axes, weight)
-        return backend.arrange(aligned, layer.activations, axes)
+        if not isinstance(layer, Embedding):
+            return backend.arrange(aligned, layer.activations, axes)
+        odd = backend.platform == "tpu" and isinstance(weight, jax.Array) and weight.shape[1] % LANES
+        return Table.of(weight) if odd else aligned
 
     abstract = isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct)
     layer.weight.set_value(

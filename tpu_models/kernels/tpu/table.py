@@ -1,0 +1,41 @@
+"""An embedding whose rows are whole lanes. A TPU lays others out by column, and copies them to look up."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from tpu_models.kernels import matmul
+from tpu_models.kernels.base import Packed
+from tpu_models.kernels.tpu.chips import LANES
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Table(Packed):
+    data: jax.Array
+    width: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, weight: jax.Array) -> "Table":
+        return cls(_padded(weight), weight.shape[1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape[0], self.width
+
+    @classmethod
+    def matmuls(cls, x: jax.Array, weights: Sequence["Table"]) -> list[jax.Array]:
+        return [matmul.matmul(_padded(x), weight.data) for weight in weights]
+
+    def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        raise TypeError("A single matrix has no groups.")
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        return matmul.rows(self.data, ids, jnp.float32)[..., : self.width]
+
+
+def _padded(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % LANES)])
