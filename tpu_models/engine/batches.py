@@ -49,7 +49,7 @@ def bucket(sizes: Sequence[int], needed: int) -> int:
 
 
 def column(values: Sequence[Any], rows: int, dtype: type, padding: float = 0) -> np.ndarray:
-    result = np.full((rows, *np.shape(values[0] if values else 0)), padding, dtype)
+    result: np.ndarray = np.full((rows, *np.shape(values[0] if values else 0)), padding, dtype)
     result[: len(values)] = values
     return result
 

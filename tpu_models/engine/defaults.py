@@ -52,7 +52,7 @@ class Defaults:
         if skipped := [name for name, off in _UNSUPPORTED.items() if given.get(name) and given[name] != off]:
             notice(f"These settings of generation_config.json are not supported: {', '.join(skipped)}.")
         sources = (given, config, config.get("text_config") or {})
-        ends = next(
+        ends: Any = next(
             (source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), []
         )
         ends = ends if isinstance(ends, list) else [ends]

@@ -138,7 +138,7 @@ class LLM:
             folder if tokenizer is None else hub.locate(tokenizer, None, weights=False)
         )
         self._attacher = attacher = Attacher(live, self._tokenizer, mm_processor_kwargs)
-        draft = speculation and speculation.open_draft(live)
+        draft = speculation.open_draft(live) if speculation else None
         live = (
             serving.snapshot(live, kernels, mesh)
             if opened is None

@@ -40,7 +40,8 @@ class Layout:
             group, _ = groups.setdefault((spec, turn), (len(groups), spec))
             pool, _ = pools.setdefault((spec.stores, member), (len(pools), spec))
             places.append((group, pool))
-        return cls(*(tuple(spec for _, spec in found.values()) for found in (groups, pools)), tuple(places))
+        group_specs, pool_specs = (tuple(spec for _, spec in found.values()) for found in (groups, pools))
+        return cls(group_specs, pool_specs, tuple(places))
 
     def most_pages(self, length: int, page_size: int, chunk: int) -> int:
         """The most that a sequence of this length ever holds, when it grows by `chunk` tokens a step."""

@@ -45,7 +45,10 @@ class SpeculativeConfig:
         least, most = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
         if least and most and least > most:
             raise ConfigError("`prompt_lookup_min` exceeds `prompt_lookup_max`.")
-        lookups = {"prompt_lookup_min": min(2, most or 2), "prompt_lookup_max": max(4, least or 4)}
+        lookups: dict[str, Any] = {
+            "prompt_lookup_min": min(2, most or 2),
+            "prompt_lookup_max": max(4, least or 4),
+        }
         return cls(**lookups | given)
 
     @property

@@ -30,9 +30,8 @@ class Speculator:
     ) -> None:
         self.proposer: Proposer = NgramProposer(config.prompt_lookup_min, config.prompt_lookup_max)
         if draft is not None:
-            self.proposer = EagleProposer(
-                target, load_for_serving(draft, backend, mesh), backend, mesh, config.most
-            )
+            model: Any = load_for_serving(draft, backend, mesh)
+            self.proposer = EagleProposer(target, model, backend, mesh, config.most)
         self._pace = Pace(config.most, fixed=config.num_speculative_tokens is not None)
         if hosts.spans_hosts(mesh) and not self._pace.fixed:
             notice(
