@@ -34,7 +34,7 @@ def quantized(shape, codes, group, zero_point=False):
 )
 @pytest.mark.parametrize("kernel", [False, True])
 def test_a_quantized_matrix(codes, group, zero_point, rounded, kernel, real):
-    weight, values = quantized((640, 2048), codes, group, zero_point)
+    weight, values = quantized((576, 2048), codes, group, zero_point)
     x = wanted = np.random.default_rng(1).normal(size=(2, 8, 2048)).astype("f")
     activations = Activations("int8", group if group < 2048 else None) if rounded else None
     if rounded:
@@ -43,7 +43,7 @@ def test_a_quantized_matrix(codes, group, zero_point, rounded, kernel, real):
     held = (TpuBackend(reference=not real) if kernel else XlaBackend("tpu")).arrange(
         weight, activations, (None, None)
     )
-    assert isinstance(held, Packed) and held.shape == (640, 2048)
+    assert isinstance(held, Packed) and held.shape == (576, 2048)
     found = jax.jit(matmul.matmul)(x.astype(jnp.bfloat16) if real else x, held)
     np.testing.assert_allclose(found, wanted @ values.T, atol=0.1 if real else 1e-4)
 

@@ -14,7 +14,7 @@ from tpu_models.kernels.base import Pages, Ragged, notice
 from tpu_models.kernels.tpu import attention
 from tpu_models.kernels.tpu.chips import LANES
 from tpu_models.kernels.tpu.experts import Stack
-from tpu_models.kernels.tpu.matmul import Tiled, widened
+from tpu_models.kernels.tpu.matmul import Tiled
 from tpu_models.kernels.xla import XlaBackend
 from weight_mapping.errors import ConfigError
 
@@ -44,8 +44,9 @@ class TpuBackend(XlaBackend):
         if reason := _why_no_groups(weight):
             notice(f"XLA decodes some matrices whole, which is slower than the TPU kernel: {reason}.")
             return super().arrange(weight, activations, axes)
-        parts = widened(jax.tree.map(jnp.transpose, weight), has_fp4=has_fp4)
-        return Tiled(parts, activations, tuple(axes), interpret=self.reference)
+        return Tiled.of(
+            weight, has_fp4=has_fp4, activations=activations, axes=tuple(axes), interpret=self.reference
+        )
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
         if reason := self._why_no_attention(spec, size, dtype):

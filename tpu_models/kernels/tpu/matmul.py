@@ -19,6 +19,7 @@ from quantization.tensor import FP4, Activations
 from tpu_models import sharding
 from tpu_models.kernels.base import Packed
 from tpu_models.kernels.tpu.chips import LANES
+from tpu_models.kernels.tpu.table import to_lanes
 
 _ROWS, _DEPTH, _COLUMNS = 256, 1024, 512
 
@@ -49,14 +50,23 @@ def _doubled(codes: jax.Array) -> jax.Array:
 @dataclass(frozen=True, eq=False)
 class Tiled(Packed):
     parts: tuple[jax.Array, jax.Array, jax.Array | None]
-    """As `widened` gives them."""
+    """As `widened` gives them, perhaps with columns of padding."""
+    outputs: int = dataclasses.field(metadata={"static": True})
     activations: Activations | None = dataclasses.field(metadata={"static": True})
     axes: sharding.Axes = dataclasses.field(metadata={"static": True})
     interpret: bool = dataclasses.field(metadata={"static": True})
 
+    @classmethod
+    def of(cls, weight: qwix.QArray, *, has_fp4: bool, **settings: Any) -> "Tiled":
+        parts, outputs = widened(jax.tree.map(jnp.transpose, weight), has_fp4=has_fp4), weight.shape[0]
+        # A TPU lays a width like DeepSeek's 576 out by column, and would copy it for the kernel.
+        if outputs % LANES and settings["axes"][0] in (None, "embed"):  # No mesh splits these.
+            parts = jax.tree.map(to_lanes, parts)
+        return cls(parts, outputs, **settings)
+
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.parts[0].shape[::-1]
+        return self.outputs, self.parts[0].shape[0]
 
     @property
     def part_axes(self) -> list[tuple[int | None, ...]]:
@@ -64,7 +74,8 @@ class Tiled(Packed):
 
     @classmethod
     def matmuls(cls, x: jax.Array, weights: Sequence["Tiled"]) -> list[jax.Array]:
-        return [weight._matmul(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1) for weight in weights]
+        rows = x.reshape(-1, x.shape[-1])
+        return [each._matmul(rows)[:, : each.outputs].reshape(*x.shape[:-1], -1) for each in weights]
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
         raise TypeError("A single matrix has no groups.")

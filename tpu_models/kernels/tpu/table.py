@@ -20,7 +20,7 @@ class Table(Packed):
 
     @classmethod
     def of(cls, weight: jax.Array) -> "Table":
-        return cls(_padded(weight), weight.shape[1])
+        return cls(to_lanes(weight), weight.shape[1])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -28,7 +28,7 @@ class Table(Packed):
 
     @classmethod
     def matmuls(cls, x: jax.Array, weights: Sequence["Table"]) -> list[jax.Array]:
-        return [matmul.matmul(_padded(x), weight.data) for weight in weights]
+        return [matmul.matmul(to_lanes(x), weight.data) for weight in weights]
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
         raise TypeError("A single matrix has no groups.")
@@ -37,5 +37,5 @@ class Table(Packed):
         return matmul.rows(self.data, ids, jnp.float32)[..., : self.width]
 
 
-def _padded(x: jax.Array) -> jax.Array:
+def to_lanes(x: jax.Array) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % LANES)])
