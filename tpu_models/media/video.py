@@ -56,7 +56,7 @@ def _decoded(file: IO[bytes], name: str) -> Video:
     try:
         import av
     except ImportError:
-        raise InputError("A video file needs PyAV: pip install 'tpu-models[video]'. Frames do not.") from None
+        raise InputError("A video file needs PyAV: pip install av. Frames do not.") from None
 
     @contextmanager
     def stream() -> Iterator[Any]:

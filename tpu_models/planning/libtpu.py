@@ -27,7 +27,7 @@ def stay_offline() -> None:
 def devices_of(slice: Slice) -> list[Any]:
     """Devices that programs can be compiled for, and never run on."""
     if importlib.util.find_spec("libtpu") is None:
-        raise ConfigError("Compiling for a TPU needs its compiler: pip install 'tpu-models[tpu]'.")
+        raise ConfigError("Compiling for a TPU needs its compiler, from the tpu extra: pip install '.[tpu]'.")
     from jax.experimental import topologies
 
     stay_offline()

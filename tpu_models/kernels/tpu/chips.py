@@ -26,5 +26,5 @@ def why_no_kernels(generation: int) -> str | None:
     except importlib.metadata.PackageNotFoundError:
         version = "0"
     if tuple(map(int, re.findall(r"\d+", version))) < _TOKAMAX:
-        return "they need `pip install 'tpu-models[tpu]'` on Python 3.12 or later"
+        return "they need the tpu extra, `pip install '.[tpu]'`, on Python 3.12 or later"
     return None
