@@ -36,9 +36,10 @@ class Rope:
 
 def rotate(x: jax.Array, angles: jax.Array, amplitude: float = 1.0, *, adjacent: bool = False) -> jax.Array:
     """Turn the pairs of the last axis by `angles`, which is half as long."""
-    # XLA computes a complex exponential once, where it would repeat a sine for every head and layer.
-    turn = jnp.exp(jax.lax.complex(jnp.zeros_like(angles), angles))
-    cos, sin = turn.real * amplitude, turn.imag * amplitude
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # XLA takes a sine for cheap, and repeats it for every head and layer. It keeps the result of a division.
+    length = (cos * cos + sin * sin) / amplitude
+    cos, sin = cos / length, sin / length
     a, b = (x[..., ::2], x[..., 1::2]) if adjacent else jnp.split(x, 2, axis=-1)
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if adjacent else -2)
     return turned.reshape(x.shape).astype(x.dtype)
