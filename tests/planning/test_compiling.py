@@ -55,8 +55,8 @@ def test_the_step_has_its_kernels_and_copies_nothing(name, tpu, options, attenti
     program = decode_step(write(tmp_path, name, num_hidden_layers=2), tpu, **options)
     assert calls(program, attention) >= 2 and calls(program, "gmm") == 3 * experts
     assert program.temporary_bytes < 0.05 * slices.find(tpu).chip.memory
-    if not experts:  # Two in a layer, and one for the embedding.
-        assert program.collectives == {"all-reduce": 5}
+    if not experts:  # Two in a layer, and one for each array of the embedding.
+        assert program.collectives == {"all-reduce": 5 + ("quantization" in options)}
 
 
 @needs_tokamax
@@ -100,7 +100,7 @@ def test_training_uses_the_flash_kernel_and_gathers_scattered_parameters(tmp_pat
     gradient = jax.jit(nnx.grad(lambda model, tokens: model(tokens).mean()))
     text = gradient.lower(model, jax.ShapeDtypeStruct((2, 200), jnp.int32)).compile().as_text()
     assert sum(count for name, count in hlo.kernels(text).items() if "splash" in name) == 3
-    assert hlo.weight_copies(text, "model"), "which also shows that a gathered weight would be seen"
+    assert hlo.weight_copies(text, "args[0"), "which also shows that a gathered weight would be seen"
 
 
 @pytest.mark.parametrize("chip", slices.CHIPS, ids=lambda chip: chip.name)

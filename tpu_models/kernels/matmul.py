@@ -50,6 +50,13 @@ def rows(weight: Any, ids: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
     if isinstance(weight, Packed):
         return weight.rows(ids).astype(dtype)
     count, flat = weight.shape[0], ids.ravel()
-    taken = jax.tree.map(lambda part: part.at[flat // (count // len(part))].get(mode="clip"), weight)
+
+    def take(part: jax.Array) -> jax.Array:
+        index = flat // (count // len(part))
+        # A TPU holds narrow scales transposed, and would copy them all to gather whole rows.
+        narrow = 1 < part.shape[1] < min(128, weight.shape[1])
+        return part.at[(index[:, None], jnp.arange(part.shape[1])) if narrow else index].get(mode="clip")
+
+    taken = jax.tree.map(take, weight)
     known = (flat >= 0) & (flat < count)
     return jnp.where(known[:, None], ops.dequantize(taken, dtype), jnp.nan).reshape(*ids.shape, -1)

@@ -59,7 +59,9 @@ class Store(NamedTuple):
         return Store(self.data.at[page_T, slot_T].set(bits, mode="drop"), scales)
 
     def read(self, pages_SP: jax.Array, stores: KV | Latent, dtype: jax.typing.DTypeLike) -> jax.Array:
-        x = lax.bitcast_convert_type(self.data[pages_SP], jnp.dtype(self.numbers))
+        # A TPU gathers token by token: for slices as large as a page, XLA first cuts up the whole pool.
+        where = (pages_SP[..., None], jnp.arange(self.data.shape[1])) if self.data.ndim == 3 else pages_SP
+        x = lax.bitcast_convert_type(self.data[where], jnp.dtype(self.numbers))
         if self.data.ndim == 3:
             x = x[..., : stores.heads * stores.dim].reshape(*x.shape[:-1], stores.heads, stores.dim)
         if self.scale is not None:

@@ -66,7 +66,9 @@ def weight_copies(text: str, argument: str = "weights") -> list[str]:
     for each in instructions(text[text.index("\nENTRY ") :]):
         operands = set(re.findall(r"%([\w.-]+)", each.operands)) - constants
         if each.op == "parameter":
-            weights |= {each.name} if f'op_name="{argument}[' in each.attributes else set()
+            weights |= (
+                {each.name} if re.search(rf'op_name="{re.escape(argument)}\b', each.attributes) else set()
+            )
         elif not operands:
             constants.add(each.name)
         elif operands <= weights:

@@ -69,7 +69,7 @@ def attend(
             options |= {"implementation": "reference"} if reference else {}
             if pages.dtype == FP8:
                 (k_TKH, k_scale), (v_TKH, v_scale) = _scaled(k_TKH), _scaled(v_TKH)
-                options |= {"use_per_token_scale": True, "per_token_scale_dtype": _SCALE}
+                options |= {"use_per_token_scale": True, "per_token_scale_dtype": jnp.dtype(_SCALE).name}
                 options |= {"dynamic_k_scale": k_scale, "dynamic_v_scale": v_scale}
                 options |= {"kv_layout": "SEQ_ALONG_LANE"}
             k, v = k_TKH.astype(pages.dtype), v_TKH.astype(pages.dtype)
