@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -332,3 +334,9 @@ def test_without_native_kernels_xla_runs_with_one_notice(monkeypatch, caplog):
     backends.notice.cache_clear()
     assert [engine().stats()["backend"] for _ in range(2)] == ["xla", "xla"]
     assert len(re.findall("no compiler was found", caplog.text)) == 1
+
+
+@pytest.mark.slow
+def test_transformers_can_be_imported_right_after_an_engine_starts():
+    script = "import sys, tpu_models as t; t.LLM(sys.argv[1]); from transformers import Qwen2Config; print(1)"
+    assert subprocess.check_output([sys.executable, "-c", script, text_checkpoint()]).split() == [b"1"]

@@ -144,6 +144,7 @@ class LLM:
             if opened is None
             else serving.load_for_serving(opened, kernels, mesh)
         )
+        self._tokenizer.wait()
         encoder = Encoder(live, attacher.processor, mesh) if attacher.processor else None
         speculator = None
         if speculation:

@@ -28,6 +28,11 @@ class Tokenizer:
             self._loading = pool.submit(_load, folder)
             pool.shutdown(wait=False)
 
+    def wait(self) -> None:
+        """Until the thread is done. Importing transformers fails while another thread is importing it."""
+        if self.exists:
+            self._loading.exception()
+
     @functools.cached_property
     def loaded(self) -> Any:
         """The tokenizer of transformers."""
