@@ -89,7 +89,7 @@ def test_mistakes_are_named(plan, options, message):
 
 def test_compiling_without_the_compiler_says_what_to_install(monkeypatch):
     monkeypatch.setattr(libtpu.importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(tm.Error, match=r"tpu-models\[tpu\]"):
+    with pytest.raises(tm.Error, match="tpu extra"):
         libtpu.devices_of(slices.find("v6e-2x4"))
 
 

@@ -101,5 +101,5 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 
 def test_without_the_extra_a_file_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(InputError, match=r"tpu-models\[video\]"):
+    with pytest.raises(InputError, match="pip install av"):
         read(b"")
