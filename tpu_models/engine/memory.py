@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import psutil
 from jax.experimental.buffer_callback import buffer_callback
 
+CACHE_SHARE = 0.8
+"""Of the memory that the weights leave on an accelerator."""
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -17,7 +19,8 @@ def cache_budget(devices: Sequence[Any]) -> int:
     """The bytes of each device that pages may take. A host keeps half of what is free for other programs."""
     if devices[0].platform != "cpu":
         stats = [device.memory_stats() for device in devices]
-        return _rounded(int(0.8 * min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)), bits=7)
+        free = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
+        return _rounded(int(CACHE_SHARE * free), bits=7)
     free = psutil.virtual_memory().available
     for path in map(Path, _CGROUP_LIMITS):
         if path.is_file() and (limit := path.read_text().strip()).isdigit():

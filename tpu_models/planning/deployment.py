@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh
 from tpu_models import sharding
 from tpu_models.checkpoints.meshes import bytes_per_device, choose_sizes
 from tpu_models.engine import weights as serving
+from tpu_models.engine.memory import CACHE_SHARE
 from tpu_models.engine.pages import Layout
 from tpu_models.engine.settings import Settings, context_of
 from tpu_models.engine.step import abstract_pools
@@ -24,8 +25,6 @@ _MOST_WEIGHTS = 0.9
 """Of a device's memory. Heavier weights leave too little for a step's temporaries."""
 _SHORTEST = 2048
 """Unless told a length, a cache that cannot hold one sequence of this many tokens is of no use."""
-_CACHE_SHARE = 0.8
-"""Of the memory that the weights leave, as in `cache_budget`."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class Deployment:
         return total
 
     def _fit(self, settings: Settings) -> Settings:
-        budget = int(_CACHE_SHARE * (self.slice.chip.memory - self.weight_bytes))
+        budget = int(CACHE_SHARE * (self.slice.chip.memory - self.weight_bytes))
         return settings.fitted(self.model.config, self.layout, self.pools(1), budget)
 
 
