@@ -12,12 +12,22 @@ if TYPE_CHECKING:
     from tpu_models.checkpoints.saving import save
     from tpu_models.checkpoints.variables import count_parameters
     from tpu_models.engine.llm import LLM
-    from tpu_models.engine.params import SamplingParams
+    from tpu_models.engine.params import SamplingParams, StructuredOutputsParams
     from tpu_models.models import register
     from tpu_models.models.architecture import Architecture
     from weight_mapping.errors import Error
 
-__all__ = ["LLM", "Architecture", "Error", "SamplingParams", "count_parameters", "load", "register", "save"]
+__all__ = [
+    "LLM",
+    "Architecture",
+    "Error",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "count_parameters",
+    "load",
+    "register",
+    "save",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `tpu-models --help` does not wait for JAX.
@@ -26,6 +36,7 @@ _HOMES = {
     "Architecture": "tpu_models.models.architecture",
     "Error": "weight_mapping.errors",
     "SamplingParams": "tpu_models.engine.params",
+    "StructuredOutputsParams": "tpu_models.engine.params",
     "count_parameters": "tpu_models.checkpoints.variables",
     "load": "tpu_models.checkpoints.loading",
     "register": "tpu_models.models",

@@ -283,6 +283,20 @@ class LLM:
             "prompt_token_ids": self._tokenizer.encode(text, self.max_model_len, special=False),
         }
 
+    def _chat_requests(
+        self,
+        messages: Any,
+        params: SamplingParams | None,
+        *,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool = True,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Request]:
+        options["add_generation_prompt"] = add_generation_prompt and not options.get("continue_final_message")
+        return self._requests(self._render(messages, **options | dict(chat_template_kwargs or {})), params)
+
     def _requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
         """One for each of the prompt's `n` completions."""
         if not isinstance(params, SamplingParams | None):
@@ -307,6 +321,7 @@ class LLM:
                 seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + index,
                 index=index,
                 attachments=attachments,
+                parse=lambda output: replace(output, content=output.text),
                 detokenizer=decode
                 and Detokenizer(decode, tokens, params.stop or (), params.include_stop_str_in_output),
             )

@@ -1,6 +1,6 @@
 """What the engine returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +12,16 @@ class Logprob:
 
 
 Logprobs = dict[int, Logprob]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    index: int
+    """Its place among the calls of one answer."""
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
 
 
 @dataclass
@@ -27,6 +37,10 @@ class CompletionOutput:
     stop_reason: int | str | None
     """The stop string or id from `SamplingParams` that ended it."""
     logprobs: list[Logprobs] | None
+    content: str = ""
+    """In a chat, the text without the thinking, the calls and their markup. Otherwise the text."""
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def cumulative_logprob(self) -> float | None:

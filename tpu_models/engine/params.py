@@ -43,6 +43,27 @@ _OPTIONAL = {"seed", "max_tokens", "logprobs", "prompt_logprobs"}
 
 
 @dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The form that a completion must have. Exactly one field is given."""
+
+    json: Any = None
+    """A JSON schema: a dict, JSON text or a Pydantic class."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    json_object: bool | None = None
+    """Any JSON object."""
+    grammar: str | None = None
+    """In llguidance's dialect of Lark."""
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise ConfigError(
+                f"`structured_outputs` takes exactly one of {', '.join(vars(self))}, not {given or 'none'}."
+            )
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     """vLLM's fields. Those that generation_config.json also has take its values unless given here."""
 
@@ -70,6 +91,7 @@ class SamplingParams:
     repetition_penalty: float = _ONE
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -91,6 +113,11 @@ class SamplingParams:
             raise ConfigError(f"`stop` takes at most {MAX_STOPS} strings, none of them empty.")
         if not all(bias < math.inf for bias in self.logit_bias.values()):
             raise ConfigError("`logit_bias` must not be NaN or +infinity.")
+        if not isinstance(form := self.structured_outputs, StructuredOutputsParams | None):
+            names = [field.name for field in fields(StructuredOutputsParams)]
+            if not isinstance(form, Mapping) or not set(form) <= set(names):
+                raise ConfigError(f"`structured_outputs` takes one of {', '.join(names)}, not {form!r:.80}.")
+            self.structured_outputs = StructuredOutputsParams(**form)
 
     def _resolved(self, defaults: Mapping[str, Any], vocab_size: int) -> "SamplingParams":
         """A checked copy, with a model's defaults where the user gave nothing."""
