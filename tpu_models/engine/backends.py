@@ -34,18 +34,15 @@ def choose_backend(name: str, mesh: Mesh | None) -> Backend:
     return XlaBackend(device.platform)
 
 
-def tpu_backend(generation: int) -> Backend | str:
-    """Or the reason why there is none."""
-    if reason := chips.why_no_kernels(generation):
-        return reason
-    from tpu_models.kernels.tpu.backend import TpuBackend
-
-    return TpuBackend(generation=generation)
-
-
 def _native(device: Any, mesh: Mesh | None) -> Backend | str:
+    """The device's own kernels, or the reason why it has none."""
     if device.platform == "tpu":
-        return tpu_backend(chips.generation(device.device_kind))
+        generation = chips.generation(device.device_kind)
+        if reason := chips.why_no_kernels(generation):
+            return reason
+        from tpu_models.kernels.tpu.backend import TpuBackend
+
+        return TpuBackend(generation=generation)
     if device.platform == "gpu":
         from tpu_models.kernels.gpu import GpuBackend
 

@@ -12,8 +12,6 @@ from tpu_models import sharding
 from tpu_models.checkpoints.opened import Opened
 from tpu_models.checkpoints.placing import fill, to_device
 from tpu_models.kernels.base import Backend, Packed, notice
-from tpu_models.kernels.tpu.chips import LANES
-from tpu_models.kernels.tpu.table import Table
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.linear import Embedding, GroupedLinear, Linear, Matrix
 from tpu_models.layers.params import axes_of
@@ -22,11 +20,12 @@ from weight_mapping.errors import ConfigError
 
 def load_for_serving(opened: Opened, backend: Backend, mesh: Mesh | None) -> CausalLM:
     """Packs each weight as it is read, so that it is held once."""
+    packs = _packs(backend, mesh)
 
     def place(owner: nnx.Module, variable: nnx.Variable, weight: Weight) -> Any:
-        packable = isinstance(owner, Matrix) and owner.packable and variable is owner.weight
-        packable = packable and _packs(backend, mesh)
-        packed = backend.pack(weight, owner.activations) if packable else None  # type: ignore[attr-defined]
+        packed = None
+        if packs and isinstance(owner, Matrix) and owner.packable and variable is owner.weight:
+            packed = backend.pack(weight, owner.activations)
         return to_device(weight, variable.spec, mesh) if packed is None else packed
 
     fill(opened, place)
@@ -49,17 +48,18 @@ def prepare(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
     for _, module in list(nnx.iter_modules(model)):
         if hasattr(module, "prepare_for_serving"):
             module.prepare_for_serving()
-    for _, module in nnx.iter_modules(model):
-        if _packs(backend, mesh) and isinstance(module, Matrix):
-            _pack(module, backend)
+    if _packs(backend, mesh):
+        for _, module in nnx.iter_modules(model):
+            if isinstance(module, Matrix):
+                _pack(module, backend)
     for _, variable in nnx.iter_graph(model):
         if isinstance(variable, nnx.Variable) and not isinstance(variable.get_value(), Packed):
             variable.set_value(_placed(variable.get_value(), axes_of(variable), mesh))
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Embedding | Linear | GroupedLinear):
             _arrange(module, backend, mesh)
-    if backend.name == "cpu" and model.embed_tokens is not None:  # A draft may borrow its target's.
-        model.embed_tokens.dtype = jnp.dtype(jnp.float32)
+    if backend.activation_dtype and model.embed_tokens is not None:  # A draft may borrow its target's.
+        model.embed_tokens.dtype = jnp.dtype(backend.activation_dtype)
     model.origin = None  # Models of one shape then share their compiled programs.
     return model
 
@@ -70,10 +70,12 @@ def mesh_of(model: CausalLM) -> Mesh | None:
 
 
 def _packs(backend: Backend, mesh: Mesh | None) -> bool:
-    """Packed weights lie on the default device."""
-    return backend.name in ("cpu", "gpu") and (
-        mesh is None or [*mesh.devices.flat] == jax.local_devices()[:1]
-    )
+    if backend.packs and mesh is not None and [*mesh.devices.flat] != jax.local_devices()[:1]:
+        notice(
+            "Matmuls run on plain XLA, which is slower than the kernels: they serve the first device alone."
+        )
+        return False
+    return backend.packs
 
 
 def _pack(layer: Matrix, backend: Backend) -> None:
@@ -82,9 +84,6 @@ def _pack(layer: Matrix, backend: Backend) -> None:
         return
     if (packed := backend.pack(as_weight(weight), layer.activations)) is not None:
         layer.weight.set_value(packed)
-    elif backend.name == "cpu":
-        kind = jax.tree.leaves(weight)[0].dtype
-        notice(f"The native CPU kernels cannot run some {kind} weights, which take the much slower XLA path.")
 
 
 def _arrange(layer: Matrix, backend: Backend, mesh: Mesh | None) -> None:
@@ -94,10 +93,9 @@ def _arrange(layer: Matrix, backend: Backend, mesh: Mesh | None) -> None:
 
     def arrange(weight: Any) -> Any:
         aligned = weight if mesh is None else sharding.align_groups(mesh.shape, axes, weight)
-        if not isinstance(layer, Embedding):
-            return backend.arrange(aligned, layer.activations, axes)
-        odd = backend.platform == "tpu" and isinstance(weight, jax.Array) and weight.shape[1] % LANES
-        return Table.of(weight) if odd else aligned
+        if isinstance(layer, Embedding):
+            return backend.arrange_table(aligned)
+        return backend.arrange(aligned, layer.activations, axes)
 
     abstract = isinstance(jax.tree.leaves(weight)[0], jax.ShapeDtypeStruct)
     layer.weight.set_value(

@@ -35,9 +35,10 @@ class Ragged(NamedTuple):
     table: jax.Array
 
 
-class Packed(ABC):
-    """A weight in a backend's own layout. Subclasses are pytrees. Results are float32.
+class Packed:
+    """A weight in a backend's own layout. Results are float32.
 
+    Subclasses are pytrees, and have the products that their kind of weight takes part in.
     One that lies on a mesh has `shape`, and `part_axes`: for each of its arrays, which axis of the weight
     each of that array's axes is.
     """
@@ -46,32 +47,40 @@ class Packed(ABC):
     """Whether `grouped_matmul` quantizes its input itself, where the layer asks for that."""
 
     @classmethod
-    @abstractmethod
     def matmuls(cls, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
         """`x[..., in] @ weight[out, in].T` for each of several weights of this class."""
+        raise TypeError(f"A {cls.__name__} is no single matrix.")
 
-    @abstractmethod
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
         """`x[rows, in]` against `[E, in, out]`, `sizes[e]` consecutive rows each. Further rows give 0."""
+        raise TypeError(f"A {type(self).__name__} is no stack of experts.")
 
-    @abstractmethod
     def rows(self, ids: jax.Array) -> jax.Array:
         """`weight[ids]` of an `[out, in]` weight, which lets a tied embedding be held once."""
+        raise TypeError(f"A {type(self).__name__} is no embedding.")
 
 
 class Backend(ABC):
     """The kernels that one engine runs on. Instances are hashable, and equal if they act alike."""
 
     name: str
-    """`cpu` for the native kernels, whose activations are always float32."""
+    """What a user passes as `backend`."""
     platform: str = "cpu"
+    packs = False
+    """Whether it has a `pack`, whose results lie on the default device."""
+    activation_dtype: str | None = None
+    """Of the activations, if its kernels take one dtype whatever the model's is."""
 
-    @abstractmethod
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
         """Repack an `[out, in]` or `[E, in, out]` weight, reading it piecewise; None leaves it to XLA."""
+        return None
 
     def arrange(self, weight: Any, activations: Activations | None, axes: Sequence[str | None]) -> Any:
         """The form in which to hold a layer's array or `QArray`, by JAX operations that work on a mesh."""
+        return weight
+
+    def arrange_table(self, weight: Any) -> Any:
+        """As `arrange`, for an embedding, whose rows are also looked up."""
         return weight
 
     @abstractmethod

@@ -38,12 +38,6 @@ class Columns(Packed):
     def matmuls(cls, x: jax.Array, weights: Sequence["Columns"]) -> list[jax.Array]:
         return [weight._matmul(x) for weight in weights]
 
-    def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        raise TypeError("A single matrix has no groups.")
-
-    def rows(self, ids: jax.Array) -> jax.Array:
-        raise TypeError("An embedding keeps its stored order.")
-
     def _matmul(self, x: jax.Array) -> jax.Array:
         codes, scale = self.weight.qvalue, self.weight.scale.astype(jnp.float32)
         per_channel = scale.shape == (1, codes.shape[1]) and self.weight.zero_point is None

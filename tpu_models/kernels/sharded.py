@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from quantization.tensor import Activations, Weight
 from tpu_models import sharding
 from tpu_models.cache import KV, CacheSpec
 from tpu_models.kernels.base import Backend, Pages, Ragged
@@ -85,9 +84,6 @@ class ShardedBackend(Backend):
     each: Backend
     mesh: Mesh
     name = "sharded"
-
-    def pack(self, weight: Weight, activations: Activations | None) -> None:
-        return None
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
         pool = self.each.pages(self._share(spec), count, size, dtype)

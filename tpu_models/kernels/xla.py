@@ -14,13 +14,14 @@ import jax.numpy as jnp
 import qwix
 from jax import lax
 
-from quantization.tensor import Activations, Weight
+from quantization.tensor import Activations
 from tpu_models.cache import KV, CacheSpec, Latent
 from tpu_models.kernels.base import Backend, Ragged
 from tpu_models.kernels.columns import Columns
 from tpu_models.kernels.dense import MASKED, einsum
 from tpu_models.kernels.grouped import tile_of
 from tpu_models.kernels.tpu.chips import LANES, round_up
+from tpu_models.kernels.tpu.table import Table
 
 _QUERY_TILE = 128
 _CONTEXT_BLOCK = 256
@@ -74,12 +75,13 @@ class XlaBackend(Backend):
     platform: str = "cpu"
     name = "xla"
 
-    def pack(self, weight: Weight, activations: Activations | None) -> None:
-        return None
-
     def arrange(self, weight: Any, activations: Activations | None, axes: Sequence[str | None]) -> Any:
         turned = self.platform == "tpu" and isinstance(weight, qwix.QArray) and weight.ndim == 2
         return Columns.of(weight, activations) if turned else weight
+
+    def arrange_table(self, weight: Any) -> Any:
+        padded = self.platform == "tpu" and isinstance(weight, jax.Array) and weight.shape[1] % LANES
+        return Table.of(weight) if padded else weight
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> tuple[Store, ...]:
         numbers = "float8_e4m3fn" if dtype == "fp8" else dtype

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quantization.tensor import Activations, Weight
+from quantization.tensor import Activations, QuantizedTensor, Weight
 from tpu_models.cache import CacheSpec, Chunked, Full, Latent, Sliding
-from tpu_models.kernels.base import Backend, Packed, Ragged
+from tpu_models.kernels.base import Backend, Packed, Ragged, notice
 from tpu_models.kernels.cpu import library, packing
 from tpu_models.kernels.cpu.arena import Arena
 from weight_mapping.errors import ConfigError
@@ -32,6 +32,8 @@ class CpuBackend(Backend):
     """C++ kernels for `isa`: by default `$TPU_MODELS_CPU_ISA`, or the fastest that this CPU has."""
 
     name = "cpu"
+    packs = True
+    activation_dtype = "float32"
 
     def __init__(self, isa: str | None = None) -> None:
         self.isa = library.choose(isa)
@@ -47,7 +49,13 @@ class CpuBackend(Backend):
         return f"CpuBackend({self.isa!r})"
 
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
-        return packing.pack(weight, activations, self.isa, self._arena)
+        packed = packing.pack(weight, activations, self.isa, self._arena)
+        if packed is None:
+            kind = weight.abstract.qvalue.dtype if isinstance(weight, QuantizedTensor) else weight.dtype
+            notice(
+                f"The native CPU kernels cannot run some {kind} weights, which take the much slower XLA path."
+            )
+        return packed
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pool:
         if dtype not in _PAGE_BYTES:

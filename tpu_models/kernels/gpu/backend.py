@@ -25,8 +25,9 @@ class GpuBackend(XlaBackend):
     interpret: bool = False
     """Runs the kernels in Pallas's interpreter, on any device."""
     name = "gpu"
+    packs = True
 
-    def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:  # type: ignore[override]
+    def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
         data = weight.abstract.qvalue if isinstance(weight, QuantizedTensor) else weight
         if reason := self._obstacle(data) or _odd_codes(weight):
             notice(

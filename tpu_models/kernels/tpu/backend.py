@@ -76,7 +76,7 @@ class TpuBackend(XlaBackend):
     def _why_no_attention(self, spec: CacheSpec, size: int, dtype: str) -> str | None:
         latent = isinstance(spec.stores, Latent)
         if dtype not in ("bfloat16", "float32") and (latent or dtype != "fp8"):
-            return f"it takes no {'latent ' * latent}pages of {dtype}"
+            return f"it takes no {'latent pages' if latent else 'pages'} of {dtype}"
         if latent and self.generation < 6:
             return "latent attention needs a TPU v6e or later"
         least = LANES if latent or dtype == "fp8" else 1

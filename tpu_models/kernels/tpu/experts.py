@@ -1,9 +1,7 @@
 """Stacked experts as tokamax's grouped matmul takes them, so that a step converts and copies nothing."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,10 +71,3 @@ class Stack(Packed):
             "tile_k": depth,
             "tile_n": round_up(-(-outputs // pieces), 2 * LANES if pieces > 1 else LANES),
         }
-
-    @classmethod
-    def matmuls(cls, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-        raise TypeError("Stacked experts need the sizes of their groups.")
-
-    def rows(self, ids: jax.Array) -> jax.Array:
-        raise TypeError("Stacked experts are no embedding.")

@@ -33,11 +33,9 @@ def widened(weight: qwix.QArray, *, has_fp4: bool) -> tuple[jax.Array, jax.Array
         return part[..., None, :].astype(jnp.float32)
 
     codes, (scale, zero_point) = weight.qvalue, jax.tree.map(spread, (weight.scale, weight.zero_point))
-    return (
-        (_doubled(codes), scale / 2, None)
-        if codes.dtype == FP4 and not has_fp4
-        else (codes, scale, zero_point)
-    )
+    if codes.dtype == FP4 and not has_fp4:
+        return _doubled(codes), scale / 2, None
+    return codes, scale, zero_point
 
 
 @jax.jit
@@ -77,17 +75,9 @@ class Tiled(Packed):
         rows = x.reshape(-1, x.shape[-1])
         return [each._matmul(rows)[:, : each.outputs].reshape(*x.shape[:-1], -1) for each in weights]
 
-    def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        raise TypeError("A single matrix has no groups.")
-
-    def rows(self, ids: jax.Array) -> jax.Array:
-        raise TypeError("An embedding keeps its stored order.")
-
     def _matmul(self, x: jax.Array) -> jax.Array:
-        x, parts = (
-            round_activations(x, self.activations) if self.activations else x,
-            jax.tree.leaves(self.parts),
-        )
+        x = round_activations(x, self.activations) if self.activations else x
+        parts = jax.tree.leaves(self.parts)
         if (mesh := sharding.mesh_under(parts[0])) is None:
             return _product(x, parts, self.interpret)
         rows, outputs, inputs = sharding.partition(mesh.shape, ("batch", *self.axes), (len(x), *self.shape))
@@ -98,9 +88,8 @@ class Tiled(Packed):
 
         given = PartitionSpec(rows, inputs), sharding.part_partitions(mesh.shape, self.axes, self)
         result = PartitionSpec(rows, outputs)
-        return jax.shard_map(on_device, mesh=mesh, in_specs=given, out_specs=result, check_vma=False)(
-            x, parts
-        )
+        product = jax.shard_map(on_device, mesh=mesh, in_specs=given, out_specs=result, check_vma=False)
+        return product(x, parts)
 
 
 @partial(jax.jit, static_argnames="interpret")

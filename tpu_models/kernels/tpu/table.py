@@ -30,9 +30,6 @@ class Table(Packed):
     def matmuls(cls, x: jax.Array, weights: Sequence["Table"]) -> list[jax.Array]:
         return [matmul.matmul(to_lanes(x), weight.data) for weight in weights]
 
-    def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        raise TypeError("A single matrix has no groups.")
-
     def rows(self, ids: jax.Array) -> jax.Array:
         return matmul.rows(self.data, ids, jnp.float32)[..., : self.width]
 
