@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tpu_models.engine.params import SamplingParams, StructuredOutputsParams
     from tpu_models.models import register
     from tpu_models.models.architecture import Architecture
+    from tpu_models.research.lora import add_lora, load_lora, merge_lora, save_lora
     from weight_mapping.errors import Error
 
 __all__ = [
@@ -23,24 +24,32 @@ __all__ = [
     "Error",
     "SamplingParams",
     "StructuredOutputsParams",
+    "add_lora",
     "count_parameters",
     "load",
+    "load_lora",
+    "merge_lora",
     "register",
     "save",
+    "save_lora",
 ]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `tpu-models --help` does not wait for JAX.
 _HOMES = {
-    "LLM": "tpu_models.engine.llm",
     "Architecture": "tpu_models.models.architecture",
     "Error": "weight_mapping.errors",
+    "LLM": "tpu_models.engine.llm",
     "SamplingParams": "tpu_models.engine.params",
     "StructuredOutputsParams": "tpu_models.engine.params",
+    "add_lora": "tpu_models.research.lora",
     "count_parameters": "tpu_models.checkpoints.variables",
     "load": "tpu_models.checkpoints.loading",
+    "load_lora": "tpu_models.research.lora",
+    "merge_lora": "tpu_models.research.lora",
     "register": "tpu_models.models",
     "save": "tpu_models.checkpoints.saving",
+    "save_lora": "tpu_models.research.lora",
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from quantization.tensor import QuantizedTensor, Weight
 from tpu_models.checkpoints import huggingface, live, writing
+from tpu_models.checkpoints.adapters import linears
 from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.loading import open_folder
 from tpu_models.checkpoints.opened import Opened, Origin, create, declaring, main_dtype
@@ -57,6 +58,11 @@ def _write(model: Any, weights: dict[str, Weight], target: Destination, format: 
 
 
 def _require_canonical(model: Any, origin: Origin) -> None:
+    if any(layer.lora is not None for layer in linears(model).values()):
+        raise ConfigError(
+            "The model has adapters. Merge adapters into the weights with `merge_lora`, or save them by "
+            "themselves with `save_lora`."
+        )
     whole = create(origin.config, "auto", origin.dtype)
     expected = mapped_shapes(whole)
     found = mapped_shapes(model)

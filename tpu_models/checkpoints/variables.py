@@ -6,8 +6,15 @@ from collections.abc import Iterator
 from flax import nnx
 
 from tpu_models.layers.params import Frozen
+from weight_mapping.errors import ConfigError
 
 INPUT_ORDER = ".input_order"
+
+
+def modules(model: nnx.Module) -> dict[str, nnx.Module]:
+    if not isinstance(model, nnx.Module):
+        raise ConfigError(f"This takes a model that `load` returned, not a {type(model).__name__}.")
+    return {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
 
 
 def variables(model: nnx.Module) -> dict[str, tuple[nnx.Module, nnx.Variable]]:
@@ -22,7 +29,7 @@ def mapped_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
 
 
 def count_parameters(model: nnx.Module) -> int:
-    """The number of parameters as transformers counts them: tied ones once, quantized ones as if dense."""
+    """As transformers counts: tied parameters once, quantized ones as if dense, and adapters too."""
     counted = {id(variable): variable for *_, variable in _walk(model) if not isinstance(variable, Frozen)}
     return sum(math.prod(variable.get_value().shape) for variable in counted.values())
 

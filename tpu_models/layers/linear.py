@@ -1,11 +1,13 @@
 """The layers that own a weight matrix. Only these are quantized or packed."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import qwix
 from flax import nnx
 
-from quantization.ops import round_activations
+from quantization.ops import dequantize, round_activations
 from quantization.tensor import Activations
 from tpu_models.kernels import matmul
 from tpu_models.layers.params import Frozen, Init, Spec, axes_of
@@ -33,21 +35,31 @@ class Linear(Matrix):
     """`x @ weight.T + bias`, with the weight `[out, in]` as in transformers."""
 
     input_axis = 1
+    adaptable = True
 
     def __init__(self, init: Init, inputs: Axis, outputs: Axis, *, bias: bool = False) -> None:
         super().__init__(init, outputs, inputs)
         self.bias = init((outputs[1],), Spec((outputs[0],), "zeros")) if bias else None
+        # A module that gives a term to add to the result, from the input as the layer gets it.
+        self.lora: Any = nnx.data(None)
 
     def __call__(self, x: jax.Array, dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
         """The result has the dtype of `x` unless another is asked for."""
-        if self.input_order is not None:
-            x = x[..., self.input_order[...]]
+        ordered = x if self.input_order is None else x[..., self.input_order[...]]
         weight = self.weight.get_value()
         if isinstance(weight, qwix.QArray) and (mesh := mesh_under(weight.qvalue)) is not None:
             weight = align_groups(mesh.shape, axes_of(self.weight), weight)
-        return self._finish(matmul.matmul(x, weight, self.activations), dtype or x.dtype)
+        return self._finish(x, matmul.matmul(ordered, weight, self.activations), dtype or x.dtype)
 
-    def _finish(self, y: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    def merged(self) -> jax.Array:
+        """The plain float32 weight that the layer stands for, with its `LoRA` added in."""
+        weight = dequantize(self.weight.get_value())
+        if self.input_order is not None:
+            weight = weight[:, jnp.argsort(self.input_order[...])]
+        return weight if self.lora is None else weight + self.lora.delta()
+
+    def _finish(self, x: jax.Array, y: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+        y = y if self.lora is None else y + self.lora(x)
         return (y if self.bias is None else y + self.bias[...]).astype(dtype)
 
 
@@ -57,7 +69,7 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     if not matmul.fusable(weights) or any(layer.input_order is not None for layer in layers):
         return [layer(x) for layer in layers]
     results = weights[0].matmuls(x, weights)
-    return [layer._finish(y, x.dtype) for layer, y in zip(layers, results, strict=True)]
+    return [layer._finish(x, y, x.dtype) for layer, y in zip(layers, results, strict=True)]
 
 
 class Embedding(Matrix):

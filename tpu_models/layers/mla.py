@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from quantization.ops import dequantize, round_activations
+from quantization.ops import round_activations
 from tpu_models.cache import CacheSpec, Full, Latent
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.fields import Size
@@ -44,9 +44,7 @@ class Absorbed(nnx.Module):
 
     def __init__(self, init: Init, up: UpProjection, heads: int, key_size: int) -> None:
         def split(up: UpProjection) -> tuple[jax.Array, jax.Array]:
-            weight = dequantize(up.weight.get_value(), init.dtype)
-            if up.input_order is not None:
-                weight = weight[:, jnp.argsort(up.input_order[...])]
+            weight = up.merged().astype(init.dtype)
             keys, values = jnp.split(weight.reshape(heads, -1, weight.shape[1]), [key_size], axis=1)
             return keys, values.swapaxes(1, 2)
 

@@ -25,6 +25,11 @@ def register(architecture: Architecture) -> Architecture:
     return architecture
 
 
+def dialects() -> list[Mapping[str, str]]:
+    """Every way in which a known architecture's checkpoints prefix their names."""
+    return [option for architecture in _KNOWN for option in architecture.prefixes]
+
+
 def find(config: Mapping[str, Any]) -> Architecture:
     """By the config's `architectures`, and then by its `model_type`."""
     if "draft_vocab_size" in config:

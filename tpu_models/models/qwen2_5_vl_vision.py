@@ -62,6 +62,7 @@ class PatchEmbed(nnx.Module):
 
     def __init__(self, config: TowerConfig, init: Init) -> None:
         self.proj = Linear(init, (None, config.patch_width), ("embed", config.hidden_size))
+        self.proj.adaptable = False  # PEFT's adapter for a convolution has other shapes.
 
     def __call__(self, patches: jax.Array) -> jax.Array:
         return self.proj(patches)
