@@ -1,12 +1,16 @@
 """A Hugging Face folder: which of its files matter, and the tensors in them."""
 
-from collections.abc import Collection, Mapping
+import codecs
+import json
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from weight_mapping import arrays, parallel, safetensors
 from weight_mapping.errors import CheckpointError
-from weight_mapping.files import read_json
+from weight_mapping.files import is_local, read_json
 from weight_mapping.tensor import Tensor
 
 CONFIG = "config.json"
@@ -15,13 +19,15 @@ INDEX = "model.safetensors.index.json"
 UNFINISHED = ".unfinished"
 """The subfolder in which a checkpoint is written until it is whole."""
 
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+"""A folder with a tokenizer has one of these."""
 READ_BY_LOADERS = (
     *(CONFIG, "generation_config.json", "quantize_config.json", "chat_template.jinja", "chat_template.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *(*TOKENIZERS, "tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 _TERMS = ("LICENSE*", "NOTICE*", "USE_POLICY*")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def is_companion(name: str) -> bool:
@@ -30,10 +36,33 @@ def is_companion(name: str) -> bool:
 
 
 def companions(folder: Path) -> dict[str, bytes]:
+    """Their contents. Those saved with a byte-order mark become the plain UTF-8 that transformers reads."""
     try:
-        return {name: (folder / name).read_bytes() for name in file_names(folder) if is_companion(name)}
+        files = {name: (folder / name).read_bytes() for name in file_names(folder) if is_companion(name)}
     except OSError as error:
         raise CheckpointError(f"Cannot read {error.filename or folder}: {error.strerror or error}.") from None
+    for name, data in files.items():
+        if name in READ_BY_LOADERS and data.startswith(_BYTE_ORDER_MARKS):
+            files[name] = data.decode(json.detect_encoding(data), "replace").encode()
+    return files
+
+
+@contextmanager
+def for_transformers(folder: Path) -> Iterator[Path]:
+    """The folder, or a copy of its companions if transformers would not read them: it knows no buckets."""
+
+    def is_marked(file: Path) -> bool:
+        with file.open("rb") as stream:
+            return stream.read(3).startswith(_BYTE_ORDER_MARKS)
+
+    files = (folder / name for name in READ_BY_LOADERS)
+    if is_local(folder) and not any(file.is_file() and is_marked(file) for file in files):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name, data in companions(folder).items():
+            Path(copy, name).write_bytes(data)
+        yield Path(copy)
 
 
 def file_names(folder: Path) -> list[str]:

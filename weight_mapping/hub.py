@@ -10,16 +10,16 @@ from weight_mapping import folder, safetensors
 from weight_mapping.arrays import Absent
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.files import as_path
+from weight_mapping.folder import TOKENIZERS
 from weight_mapping.tensor import Tensor
 
 Source = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def is_hub_id(source: Source) -> bool:
-    return isinstance(source, str) and bool(_HUB_ID.fullmatch(source)) and not Path(source).exists()
+    return isinstance(source, str) and bool(_HUB_ID.fullmatch(source)) and not os.path.lexists(source)
 
 
 def locate(source: Source, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -68,6 +68,22 @@ def remote_tensors(repo: str, revision: str | None = None) -> dict[str, Tensor]:
     }
 
 
+def remote_files(repo: str, revision: str | None) -> list[str]:
+    import huggingface_hub
+
+    with _explained(repo, revision):
+        files = huggingface_hub.model_info(repo, revision=revision, timeout=10).siblings
+    return [file.rfilename for file in files or ()]
+
+
+def download(repo: str, name: str, revision: str | None) -> Path:
+    """One file, into the hub's cache."""
+    import huggingface_hub
+
+    with _explained(repo, revision):
+        return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+
+
 class _Unreachable(CheckpointError):
     """The hub gave no answer."""
 
@@ -81,9 +97,7 @@ def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
     if cached and weights and not has_weights(cached):
         cached = None
     # Another program may have cached the weights alone. The cache also records files that do not exist.
-    if cached and any(
-        huggingface_hub.try_to_load_from_cache(repo, n, revision=revision) for n in _TOKENIZERS
-    ):
+    if cached and any(huggingface_hub.try_to_load_from_cache(repo, n, revision=revision) for n in TOKENIZERS):
         return cached
     try:
         with _explained(repo, revision):
@@ -98,24 +112,20 @@ def _download(repo: str, revision: str | None, weights: bool) -> Path:
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError
 
-    names = [
-        file.rfilename
-        for file in huggingface_hub.model_info(repo, revision=revision, timeout=10).siblings or ()
-    ]
+    names = remote_files(repo, revision)
     if folder.CONFIG not in names:
         raise folder.no_config(names, repo)
     entry = [folder.entry_file(names, repo)] if weights else []
     # One file first, so that a refusal comes before any progress bar.
-    path = Path(huggingface_hub.hf_hub_download(repo, folder.CONFIG, revision=revision)).parent
-    if not any(name in names for name in _TOKENIZERS):
-        with suppress(EntryNotFoundError):
-            huggingface_hub.hf_hub_download(repo, _TOKENIZERS[0], revision=revision)
+    path = download(repo, folder.CONFIG, revision).parent
+    if not any(name in names for name in TOKENIZERS):
+        with suppress(EntryNotFoundError):  # The cache notes the absence, so that no later load asks.
+            huggingface_hub.hf_hub_download(repo, TOKENIZERS[0], revision=revision)
     wanted = [name for name in names if folder.is_companion(name)]
     if entry == [folder.INDEX]:
-        index = huggingface_hub.hf_hub_download(repo, folder.INDEX, revision=revision)
-        entry = sorted(set(folder.read_index(Path(index)).values()))
+        entry = sorted(set(folder.read_index(download(repo, folder.INDEX, revision)).values()))
     # The tokenizer comes after the other small files and the weights last, as each marks a step complete.
-    for step in ([n for n in wanted if n not in _TOKENIZERS], [n for n in wanted if n in _TOKENIZERS], entry):
+    for step in ([n for n in wanted if n not in TOKENIZERS], [n for n in wanted if n in TOKENIZERS], entry):
         if absent := [name for name in step if not (path / name).exists()]:
             huggingface_hub.snapshot_download(repo, revision=path.name, allow_patterns=absent)
     return path

@@ -13,8 +13,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from tests import families
 from tests.checkpoints.folders import bits_of, differences, state_of, variant
+from tests.texts import BOS, text_checkpoint
 from tpu_models.checkpoints import destination, writing
 from tpu_models.checkpoints.converting import convert
+from tpu_models.checkpoints.corpus import tokenizer_in
 from tpu_models.checkpoints.loading import load
 from tpu_models.checkpoints.saving import save
 from weight_mapping.errors import CheckpointError
@@ -196,7 +198,8 @@ def test_damage_is_refused(source, name, change, message, tmp_path):
         load(tmp_path)
 
 
-def test_a_bucket_is_written_resumed_and_read_through_epath(source, tmp_path, monkeypatch, caplog):
+@pytest.fixture
+def bucket(monkeypatch):
     class Bucket(MemoryFileSystem):
         store, pseudo_dirs, cachable = {}, [""], False
 
@@ -206,6 +209,14 @@ def test_a_bucket_is_written_resumed_and_read_through_epath(source, tmp_path, mo
 
     monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
     monkeypatch.setattr(type(backend.fsspec_backend), "fs", lambda *_: Bucket())
+
+
+def test_a_tokenizer_is_read_from_a_bucket(bucket):
+    convert(text_checkpoint(), "gs://bucket/text")
+    assert tokenizer_in(load("gs://bucket/text").origin.folder).encode("hi") == [BOS, *b"hi"]
+
+
+def test_a_bucket_is_written_resumed_and_read_through_epath(bucket, source, tmp_path, monkeypatch, caplog):
     with (
         monkeypatch.context() as patch,
         pytest.raises(CheckpointError, match="Cannot write to gs://bucket/orbax"),

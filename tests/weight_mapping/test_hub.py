@@ -74,6 +74,11 @@ def test_offline_and_not_cached(server, monkeypatch):
         hub.locate("org/model")
 
 
+def test_a_name_too_long_for_any_folder_is_refused(server):
+    with pytest.raises(CheckpointError, match="neither a folder here nor a model"):
+        hub.locate("a" * 300 + "/b")
+
+
 def test_wrong_local_sources(tmp_path):
     (tmp_path / "model.gguf").touch()
     with pytest.raises(CheckpointError, match="does not exist"):

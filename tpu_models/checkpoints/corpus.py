@@ -7,6 +7,7 @@ from typing import Any
 
 from quantization.text import read_text
 from weight_mapping.errors import CheckpointError, InputError
+from weight_mapping.folder import TOKENIZERS, for_transformers
 
 MAX_BYTES = 64 << 20
 _CHARACTERS_PER_TOKEN = 32  # Far above any real average. It only spares tokenizing text that is not needed.
@@ -32,17 +33,22 @@ def windows(text: str, tokenizer: Any, size: int, limit: int | None = None) -> l
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return any((folder / name).is_file() for name in TOKENIZERS)
 
 
 def tokenizer_in(folder: Path) -> Any:
     if not has_tokenizer(folder):
         raise CheckpointError(f"{folder} has no tokenizer, so it cannot read text. Add its tokenizer.json.")
-    # Without torch, which we never need, the import announces that its own models are unavailable.
-    logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
+    logging.getLogger("transformers").addFilter(_not_about_torch)
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        with for_transformers(folder) as readable:
+            return AutoTokenizer.from_pretrained(readable, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # tokenizers raises bare Exceptions.
         raise CheckpointError(f"The tokenizer in {folder} cannot be read: {error}") from error
+
+
+def _not_about_torch(record: logging.LogRecord) -> bool:
+    """Without torch, which we never need, transformers announces that its models are unavailable."""
+    return "PyTorch" not in record.getMessage()

@@ -41,7 +41,7 @@ def open_draft(
     values = folder.read_config(path)
     config = read_config(values, target, source)
     if hub.is_hub_id(source) and not (hub.has_weights(path) or (path / _PICKLE).exists()):
-        _download(str(source), path)
+        _download(str(source), commit=path.name)
     stored = {_canonical(name): tensor for name, tensor in _tensors(path).items()}
 
     embedding = "embed_tokens.weight" in stored
@@ -115,18 +115,12 @@ def _flattened(values: Config, source: object) -> Config:
     return values | {_TAPS: taps or values.get(_TAPS)}
 
 
-def _download(repo: str, path: Path) -> None:
+def _download(repo: str, commit: str) -> None:
     """Safetensors where the repository has them, and else its pickle."""
-    import huggingface_hub
-
-    with hub._explained(repo, path.name):
-        names = [
-            file.rfilename for file in huggingface_hub.model_info(repo, revision=path.name).siblings or ()
-        ]
-        if _is_pickled(names):
-            huggingface_hub.hf_hub_download(repo, _PICKLE, revision=path.name)
-            return
-    hub.locate(repo, path.name)
+    if _is_pickled(hub.remote_files(repo, commit)):
+        hub.download(repo, _PICKLE, commit)
+    else:
+        hub.locate(repo, commit)
 
 
 def _is_pickled(names: list[str]) -> bool:
