@@ -6,14 +6,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from quantization import rules
 from quantization.rules import Rule, brief, check_fields, suggest
-from quantization.text import read_text
+from quantization.text import local_path, read_text
 from weight_mapping.errors import ConfigError
 
 VERSION = 1
@@ -76,7 +75,7 @@ def resolve(source: Source) -> Recipe:
         if not isinstance(source, str | os.PathLike):
             return _parse(source)
         label = f"Recipe {source}"
-        if not os.path.lexists(Path(source).expanduser()):
+        if not os.path.lexists(local_path(source)):
             raise ConfigError(f"it is neither a file nor a known name; {suggest(source, NAMED)}")
         return _parse(_load(read_text(source, MAX_BYTES)))
     except ConfigError as error:
@@ -137,10 +136,9 @@ def _parse(data: Any) -> Recipe:
     if not isinstance(data, Mapping):
         data = {"rules": data}
     version = data.get("version", VERSION)
-    if version != VERSION:
-        raise ConfigError(
-            f"it has version {brief(version)}, but this release reads {VERSION}; upgrade tpu-models"
-        )
+    if version not in (VERSION, str(VERSION)):
+        remedy = "; upgrade tpu-models" if isinstance(version, int) and version > VERSION else ""
+        raise ConfigError(f"it has version {brief(version)}, but this release reads {VERSION}{remedy}")
     if isinstance(data.get("qwix"), Mapping):
         check_fields(data, ["qwix", "version"])
         return _parse(_fields(data["qwix"]))
@@ -149,10 +147,10 @@ def _parse(data: Any) -> Recipe:
         raise ConfigError("it needs a list of one or more rules")
     if data.get("scale_dtype") not in (None, "float32", "bfloat16"):
         raise ConfigError(f"scale_dtype must be float32 or bfloat16, not {brief(data['scale_dtype'])}")
-    if not isinstance(data.get("name"), str | None) or not isinstance(
-        data.get("use_abstract_model"), bool | None
-    ):
-        raise ConfigError("name must be text, and use_abstract_model true or false")
+    if not isinstance(data.get("name"), str | None):
+        raise ConfigError("name must be text")
+    if not isinstance(data.get("use_abstract_model"), bool | None):
+        raise ConfigError("use_abstract_model must be true or false")
     parsed = []
     for number, rule in enumerate(data["rules"], 1):
         try:

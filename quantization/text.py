@@ -7,22 +7,33 @@ from pathlib import Path
 from weight_mapping.errors import ConfigError
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise for an unknown user."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise ConfigError(f"A file is given by its path, not as {path!r:.80}.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: str | os.PathLike[str], limit: int) -> str:
-    """A file of at most `limit` bytes in UTF-8, or in UTF-16 with a byte-order mark. Lines end in LF."""
+    """A file of at most `limit` bytes, as `decode` reads it."""
     try:
-        with Path(path).expanduser().open("rb") as file:
-            data = file.read(limit + 1)
+        with local_path(path).open("rb") as file:
+            return decode(file.read(limit + 1), limit, path)
     except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read {path!s:.300}: {error.strerror}.") from None
+
+
+def decode(data: bytes, limit: int, name: object) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. Lines end in LF."""
     if len(data) > limit:
-        raise ConfigError(f"{path} is larger than the limit of {limit:,} bytes.")
+        raise ConfigError(f"{name} is larger than the limit of {limit:,} bytes.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ConfigError(
-            f"{path} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8."
+            f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8."
         ) from None
     if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+        raise ConfigError(f"{name} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

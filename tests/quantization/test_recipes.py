@@ -114,6 +114,8 @@ def test_op_names_tell_experts_from_dense_layers():
         ("int8-w8a", "did you mean int8-w8a8"),
         ("absent.yaml", "neither a file nor a known name"),
         ("x" * 5000, "neither a file nor a known name"),
+        ("~no-such-user/recipe.yaml", "neither a file nor a known name"),
+        ({"version": 0, "rules": []}, "this release reads 1.$"),
         ("int4:32", "as in int4:g32"),
         ("int4:g0", "group size"),
         ("mxfp4-moe:g64", "groups of 32"),

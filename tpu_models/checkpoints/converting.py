@@ -2,9 +2,9 @@
 
 import hashlib
 import os
-from pathlib import Path
 from typing import Any
 
+from quantization.text import local_path
 from tpu_models.checkpoints import quantize, writing
 from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.loading import open_model
@@ -51,7 +51,6 @@ def convert(
         ],
         "dtype": dtype,
         "recipe": quantize.record(opened.model),
-        "calibration": calibration
-        and hashlib.sha256(Path(calibration).expanduser().read_bytes()).hexdigest(),
+        "calibration": calibration and hashlib.sha256(local_path(calibration).read_bytes()).hexdigest(),
     }
     return writing.write(opened, target, format, origin, writing.Budget.within(max_memory), job)

@@ -1,11 +1,11 @@
-"""Files of prompts: plain text with one a line, or JSON Lines."""
+"""Files of prompts: plain text with one a line, JSON Lines, or a JSON list."""
 
 import json
 import re
 import sys
 from typing import Any
 
-from quantization.text import read_text
+from quantization.text import decode, read_text
 from tpu_models.engine.params import SamplingParams
 from weight_mapping.errors import InputError
 
@@ -15,29 +15,33 @@ _RECORD = re.compile(rf'\s*\{{.*"({"|".join(_KEYS)})"\s*:')
 
 
 def read_stdin() -> str:
-    data = sys.stdin.buffer.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise InputError(f"The prompt on stdin is larger than the limit of {MAX_BYTES:,} bytes.")
-    return data.decode("utf-8-sig", "surrogateescape")
+    return decode(sys.stdin.buffer.read(MAX_BYTES + 1), MAX_BYTES, "The prompt on stdin")
 
 
 def read_prompts(path: str) -> list[Any]:
     """Each is a string, a conversation or a dict of token ids. Blank lines are skipped."""
-    lines = [(n, line) for n, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1) if line.strip()]
-    if not lines:
+    text, is_json = read_text(path, MAX_BYTES), path.lower().endswith((".jsonl", ".ndjson", ".json"))
+    lines = {f"{path}, line {n}": line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if is_json and text.lstrip().startswith("["):
+        values = {f"{path}, entry {n}": value for n, value in enumerate(_json(text, path, "a JSON list"), 1)}
+    elif is_json or _RECORD.match(next(iter(lines.values()), "")):
+        form = "JSON Lines, which has one whole JSON value a line"
+        values = {where: _json(line, where, form) for where, line in lines.items()}
+    else:
+        values = lines
+    if not values:
         raise InputError(f"{path} has no prompts.")
-    if not path.lower().endswith((".jsonl", ".ndjson", ".json")) and not _RECORD.match(lines[0][1]):
-        return [line for _, line in lines]
-    return [_prompt(line, f"{path}, line {number}") for number, line in lines]
+    return [_prompt(value, where) for where, value in values.items()]
 
 
-def _prompt(line: str, where: str) -> Any:
+def _json(text: str, where: str, form: str) -> Any:
     try:
-        value = json.loads(line)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{where} is not JSON Lines, which has one whole JSON value a line: {error}."
-        ) from None
+        raise InputError(f"{where} is not {form}: {error}.") from None
+
+
+def _prompt(value: Any, where: str) -> Any:
     record = value if isinstance(value, dict) else {"prompt": value}
     keys = [key for key in _KEYS if key in record]
     if len(keys) != 1 or not isinstance(record[keys[0]], _KEYS[keys[0]]) or not record[keys[0]]:
