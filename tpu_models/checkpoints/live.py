@@ -11,12 +11,12 @@ import qwix
 from jax.experimental import multihost_utils
 
 from quantization.tensor import Stored, Weight
+from tpu_models import hosts
 from weight_mapping import arrays
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.tensor import Index
 
-_DONE, _FAILED = -1, -2
-_ORDER_SIZE = 1 + 2 * 8  # An array's number, and the start and stop of each axis.
+_DONE, _FAILED = "done", "failed"
 
 
 def with_weights(values: Mapping[str, Any], use: Callable[[dict[str, Weight]], None]) -> None:
@@ -24,25 +24,28 @@ def with_weights(values: Mapping[str, Any], use: Callable[[dict[str, Weight]], N
 
     If they span hosts, every host calls this. The first runs `use`, and the others answer its reads.
     """
-    hosts = _Hosts()
-    weights = {path: hosts.weight(path, value) for path, value in values.items()}
-    if not hosts.spread:
+    reads = _Reads()
+    weights = {path: reads.weight(path, value) for path, value in values.items()}
+    if not reads.spread:
         use(weights)
     elif jax.process_index():
-        hosts.follow()
+        reads.follow()
     else:
         outcome = _FAILED
         try:
             use(weights)
             outcome = _DONE
         finally:
-            hosts.announce(outcome)
+            reads.end(outcome)
 
 
-class _Hosts:
+class _Reads:
+    """The first host announces each read of an array that spans hosts, and then how it all ended."""
+
     def __init__(self) -> None:
         self.spread: list[jax.Array] = []
-        self._turn = threading.RLock()  # Every host must see the collectives in one order.
+        self._turn = threading.Lock()  # Every host must see the collectives in one order.
+        self._ended = False
 
     def weight(self, path: str, value: Any) -> Any:
         if isinstance(value, qwix.QArray):
@@ -60,23 +63,24 @@ class _Hosts:
         self.spread.append(value)
         return _Lazy(value.shape, value.dtype, lambda index: self._ask(number, index))
 
-    def announce(self, *numbers: int) -> list[int]:
-        """Tell every host the first one's numbers."""
-        order = np.zeros(_ORDER_SIZE, np.int32)
-        order[: len(numbers)] = numbers
+    def end(self, outcome: str) -> None:
         with self._turn:
-            return multihost_utils.broadcast_one_to_all(order).tolist()
+            self._ended = True
+            hosts.broadcast(outcome)
 
     def follow(self) -> None:
-        while (order := self.announce())[0] >= 0:
-            array = self.spread[order[0]]
-            _gather(array, tuple(map(slice, order[1::2], order[2::2]))[: array.ndim])
-        if order[0] == _FAILED:
+        order: Any
+        while (order := hosts.broadcast(None)) not in (_DONE, _FAILED):
+            number, index = order
+            _gather(self.spread[number], index)
+        if order == _FAILED:
             raise CheckpointError("The first host could not save the model. Its own error says why.")
 
     def _ask(self, number: int, index: Index) -> np.ndarray:
         with self._turn:
-            self.announce(number, *(edge for span in index for edge in (span.start, span.stop)))
+            if self._ended:  # A thread that was reading ahead of a failure would wait for ever.
+                raise CheckpointError("The other hosts no longer answer reads.")
+            hosts.broadcast((number, index))
             return _gather(self.spread[number], index)
 
 
