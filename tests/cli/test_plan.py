@@ -49,6 +49,12 @@ def test_a_model_that_does_not_fit_is_a_normal_answer_with_remedies(plan):
     assert found["kv_cache_tokens"] == 0
 
 
+def test_a_recipe_is_only_offered_if_it_fits_on_the_given_mesh(plan):
+    """The embedding and the head take 32 GiB in bfloat16: half of it fits on four chips, and not on one."""
+    found = plan("llama-8b", "--tpu", "v5e-4", "--mesh", "model=1", num_hidden_layers=1, vocab_size=2**21)
+    assert (found["fits"], found["recipe"]) == (False, None)
+
+
 def test_a_context_that_the_cache_cannot_hold_does_not_fit(plan):
     options = ["--tpu", "v6e-1", "--max-model-len", "4000000"]
     text = plan("llama-8b", *options, text=True, num_hidden_layers=2, max_position_embeddings=2**22)
@@ -79,6 +85,7 @@ def test_a_latent_cache_is_split_by_sequences_and_never_by_heads(plan):
         (["--tpu", "v6e-7"], "Choose from v6e-1, v6e-4, v6e-8"),
         (["--tpu", "v6e-4", "--mesh", "model=8"], "needs 8 devices; v6e-4 has 4"),
         (["--tpu", "v6e-4", "--backend", "cpu"], "must be auto, tpu or xla"),
+        (["--tpu", "v4-8", "--backend", "tpu"], "need a TPU v5 or later"),
         (["--tpu", "v6e-4", "--dump-hlo", "."], "takes a file"),
     ],
 )

@@ -115,6 +115,7 @@ def _describe(found: "Plan") -> str:
             ("  kernels", listed(program.kernels)),
             ("  collectives", listed(program.collectives)),
             ("  weights copied", str(len(program.weight_copies) or "none")),
-            *[("  cache in place", "yes" if program.cache_in_place else "no")] * (name != "head"),
         ]
+        if name != "head":
+            rows.append(("  cache in place", "yes" if program.cache_in_place else "no"))
     return "\n".join(f"{name:26}{value}" for name, value in rows)

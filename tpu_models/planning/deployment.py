@@ -70,10 +70,9 @@ class Deployment:
         return abstract_pools(self.backend, self.layout, count, self.settings, self.mesh)
 
     def pool_bytes(self) -> int:
-        return (
-            sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.pools()))
-            // self.mesh.size
-        )
+        """On each device."""
+        total = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.pools()))
+        return total // self.mesh.size
 
     def bytes_per_token(self) -> float:
         """The least of its weights that the busiest device reads to decode one token of one sequence."""
@@ -85,7 +84,8 @@ class Deployment:
             if isinstance(experts, Experts):
                 (split,) = sharding.splits(sizes, experts.up_proj.weight.spec.axes, (experts.count,))
                 shares, top_k = sharding.shards(sizes, split), getattr(model.config, "num_experts_per_tok", 1)
-                total -= bytes_per_device(experts, sizes) * (1 - -(-top_k // shares) * shares / experts.count)
+                held, read = experts.count // shares, math.ceil(top_k / shares)
+                total -= bytes_per_device(experts, sizes) * (1 - read / held)
         return total
 
     def _fit(self, settings: Settings) -> Settings:

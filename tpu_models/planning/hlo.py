@@ -66,17 +66,15 @@ def weight_copies(text: str, argument: str = "weights") -> list[str]:
     for each in instructions(text[text.index("\nENTRY ") :]):
         operands = set(re.findall(r"%([\w.-]+)", each.operands)) - constants
         if each.op == "parameter":
-            weights |= (
-                {each.name} if re.search(rf'op_name="{re.escape(argument)}\b', each.attributes) else set()
-            )
+            if re.search(rf'op_name="{re.escape(argument)}\b', each.attributes):
+                weights.add(each.name)
         elif not operands:
             constants.add(each.name)
         elif operands <= weights:
             weights.add(each.name)
-            fetched = (
-                each.op in _PREFETCHES and _FAST.search(each.type)
-            ) or '"ConcatBitcast"' in each.attributes
-            if each.bytes >= _LARGE and each.op not in _VIEWS and not fetched:
+            fetched = each.op in _PREFETCHES and _FAST.search(each.type)
+            viewed = each.op in _VIEWS or '"ConcatBitcast"' in each.attributes
+            if each.bytes >= _LARGE and not (fetched or viewed):
                 found.append(str(each))
     return found
 

@@ -12,6 +12,7 @@ from tpu_models.checkpoints.meshes import bytes_per_device
 from tpu_models.engine.backends import choose_backend
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend
+from tpu_models.kernels.tpu import chips
 from tpu_models.kernels.tpu.backend import TpuBackend
 from tpu_models.kernels.xla import XlaBackend
 from tpu_models.layers.decoder import CausalLM
@@ -72,6 +73,10 @@ def plan(
     target, settings = slices.find(tpu), settings or Settings()
     if backend not in ("auto", "tpu", "xla"):
         raise ConfigError(f"On a TPU `backend` must be auto, tpu or xla, not {backend!r}.")
+    if backend == "tpu" and target.chip.generation < chips.FIRST_WITH_KERNELS:
+        raise ConfigError(
+            f"The native TPU kernels cannot be used: {chips.why_no_kernels(target.chip.generation)}"
+        )
     devices = libtpu.devices_of(target) if compile else None
 
     def abstract(**changes: Any) -> CausalLM:
@@ -79,9 +84,8 @@ def plan(
 
     model, generation = abstract(), target.chip.generation
     on: Any = abstract_mesh(model, target, mesh)
-    kernels: Backend = (
-        XlaBackend("tpu") if backend == "xla" or generation < 5 else TpuBackend(generation=generation)
-    )
+    native = backend != "xla" and generation >= chips.FIRST_WITH_KERNELS
+    kernels: Backend = TpuBackend(generation=generation) if native else XlaBackend("tpu")
     if devices:
         on = sharding.make_mesh(on.shape, devices)
         kernels = choose_backend(backend, on)
@@ -96,7 +100,7 @@ def plan(
         weight_bytes_per_chip=each * deployment.weight_bytes,
     )
     if not result.fits:
-        return _with_remedies(result, deployment, model, abstract)
+        return _with_remedies(result, deployment, mesh, model, abstract)
     deployment = deployment.fitted()
     settings = deployment.settings
     result = replace(
@@ -119,16 +123,23 @@ def _with_programs(result: Plan, deployment: Deployment, names: Sequence[str]) -
 
 
 def _with_remedies(
-    result: Plan, tried: Deployment, model: CausalLM, abstract: Callable[..., CausalLM]
+    result: Plan,
+    tried: Deployment,
+    given: sharding.Sizes | None,
+    model: CausalLM,
+    abstract: Callable[..., CausalLM],
 ) -> Plan:
-    def fits(model: CausalLM, target: slices.Slice) -> bool:
-        mesh = abstract_mesh(model, target)
+    """A recipe must fit on the mesh that was `given`. Another slice takes its own."""
+
+    def fits(model: CausalLM, target: slices.Slice, sizes: sharding.Sizes | None = None) -> bool:
+        mesh = abstract_mesh(model, target, sizes)
         light = bytes_per_device(model, mesh.shape) < target.chip.memory  # Much quicker than the rest.
         return light and Deployment.of(model, target, mesh, tried.backend, tried.settings).fits()
 
     with _quiet():
         smallest = next((each.name for each in tried.slice.chip.slices if fits(model, each)), None)
-        recipe = next((name for name in _RECIPES if fits(abstract(quantization=name), tried.slice)), None)
+        fitting = (name for name in _RECIPES if fits(abstract(quantization=name), tried.slice, given))
+        recipe = next(fitting, None)
     return replace(result, smallest_slice=smallest, recipe=recipe)
 
 

@@ -5,6 +5,7 @@ import re
 
 LANES = 128
 """The width of a vector register, to which kernels pad an array's last axis."""
+FIRST_WITH_KERNELS = 5
 _TOKAMAX = (0, 0, 18)
 
 
@@ -19,8 +20,8 @@ def generation(device_kind: str) -> int:
 
 
 def why_no_kernels(generation: int) -> str | None:
-    if generation < 5:
-        return "they need a TPU v5 or later"
+    if generation < FIRST_WITH_KERNELS:
+        return f"they need a TPU v{FIRST_WITH_KERNELS} or later"
     try:
         version = importlib.metadata.version("tokamax")
     except importlib.metadata.PackageNotFoundError:
