@@ -19,6 +19,8 @@ from tests.vision import tiny
 from tests.vision.processors import INPUTS, qwen_inputs
 from tests.vision.tiny import IMAGE, VIDEO, clip, picture
 from tpu_models.engine import encoder
+from tpu_models.engine.attaching import Attacher
+from tpu_models.engine.tokenizer import Tokenizer
 
 SCORED = tm.SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=-1, prompt_logprobs=-1)
 GREEDY = tm.SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=-1)
@@ -127,6 +129,14 @@ def test_after_warmup_no_image_size_compiles(name):
                 prompt(f"a{IMAGE[name]}", image=picture(height, width)), tm.SamplingParams(temperature=0)
             )
     assert not seen
+
+
+def test_warmup_follows_the_engines_own_pixel_limit():
+    """A token has 64 pixels and four patches. The checkpoint allows 125 tokens."""
+    model = tm.load(tiny.checkpoint("qwen"), weights="abstract")
+    for tokens, buckets in ((60, [64]), (300, [64, 256, 512])):
+        processor = Attacher(model, Tokenizer(None), {"max_pixels": 64 * tokens}).processor
+        assert [len(patches) // 4 for patches, _ in processor.shapes(4096)] == buckets
 
 
 @pytest.mark.parametrize("name", ["qwen", "llama4"])

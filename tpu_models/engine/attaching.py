@@ -26,7 +26,8 @@ class Attacher:
         """By kind, the tokens that only an image or a video may fill."""
         if not isinstance(options, Mapping | None) or (options and not self.processor):
             raise ConfigError("`mm_processor_kwargs` is a dict of settings, for a model that takes images.")
-        self._options = dict(options or {})
+        if self.processor:
+            self.processor.options = dict(options or {})
 
     def reserved(self) -> list[int]:
         """The tokens that a prompt of text alone must not have."""
@@ -41,12 +42,12 @@ class Attacher:
             return tokens, None
         if not isinstance(options, Mapping):
             raise InputError(f"`mm_processor_kwargs` must be a dict, not {options!r:.80}.")
-        items, room = list["Item"](), most
+        items, room, options = list["Item"](), most, {**self.processor.options, **options}
         for kind in self.tokens:
             own = []
             for number, source in enumerate(sources.get(kind, ()), 1):
                 try:
-                    own.append(item := self.processor.read(kind, source, self._options | dict(options), room))
+                    own.append(item := self.processor.read(kind, source, options, room))
                 except InputError as error:
                     raise InputError(f"{kind.capitalize()} {number}: {error}") from None
                 room -= item.rows * len(item.pieces)

@@ -39,10 +39,6 @@ class Attachments:
         """`[end - start, axes]`. Past the prompt, text counts on from its largest position."""
         if self.positions is None:
             return np.arange(start, end)[:, None]
-        later = (
-            np.arange(max(start, len(self.positions)), end)
-            - len(self.positions)
-            + self.positions[-1].max()
-            + 1
-        )
-        return np.vstack([self.positions[start:end], later[:, None].repeat(self.positions.shape[1], axis=1)])
+        (length, axes), following = self.positions.shape, self.positions[-1].max() + 1
+        later = following + np.arange(max(start - length, 0), end - length)
+        return np.vstack([self.positions[start:end], later[:, None].repeat(axes, axis=1)])

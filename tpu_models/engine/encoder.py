@@ -38,20 +38,26 @@ class Encoder:
     """
 
     def __init__(self, model: CausalLM, processor: "Processor", mesh: Mesh | None) -> None:
-        self._program, self._processor = encoder_program(jax.tree.structure(model), mesh), processor
-        self._width, self._dtype = model.config.hidden_size, model.embed_tokens.dtype
+        self._processor, self._mesh = processor, mesh
+        self.follow(model)
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
+        self._held_bytes = 0
         self.encoded = 0
+
+    def follow(self, model: CausalLM) -> None:
+        self._program = encoder_program(jax.tree.structure(model), self._mesh)
+        self._width, self._dtype = model.config.hidden_size, model.embed_tokens.dtype
 
     def forget(self) -> None:
         self._cache.clear()
+        self._held_bytes = 0
 
     def fill(self, weights: list[Any], batch: Batch, placed: Placed) -> Batch:
         """The batch with its attachments' rows and positions. With no rows it keeps the shapes of text."""
-        spans = [(row, work, attached) for row, work in placed if (attached := work.request.attachments)]
-        if any(attached.within(work.start, work.end) for _, work, attached in spans):
+        spans = [(row, start, end, r.attachments) for row, (r, start, end) in placed if r.attachments]
+        if any(attached.within(start, end) for _, start, end, attached in spans):
             batch = self.blank(batch)
-        for row, (_, start, end), attached in spans:
+        for row, start, end, attached in spans:
             positions = attached.rotary(start, end)
             batch.positions[row : row + end - start] = (
                 positions if batch.positions.ndim > 1 else positions[:, 0]
@@ -80,10 +86,11 @@ class Encoder:
         cache = self._cache
         if piece.key not in cache:
             rows = self._program(weights, *self._processor.inputs(piece.kind, piece.pixels))
-            rows, self.encoded = np.asarray(rows)[: piece.end - piece.start].copy(), self.encoded + 1
-            held = rows.nbytes + sum(old.nbytes for old in cache.values())
-            while cache and held > CACHE_BYTES:
-                held -= cache.popitem(last=False)[1].nbytes
+            rows = np.asarray(rows)[: piece.end - piece.start].copy()
+            self.encoded += 1
+            self._held_bytes += rows.nbytes
+            while cache and self._held_bytes > CACHE_BYTES:
+                self._held_bytes -= cache.popitem(last=False)[1].nbytes
             cache[piece.key] = rows
         cache.move_to_end(piece.key)
         return cache[piece.key]

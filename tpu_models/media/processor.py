@@ -36,6 +36,8 @@ class Processor(ABC):
     """For each kind that the tower takes, `image` or `video`: the token whose row it replaces."""
     axes = 1
     """Of a rotary position."""
+    options: Mapping[str, Any] = {}
+    """Those that an engine applies to every prompt, and so decide the `shapes`."""
 
     @abstractmethod
     def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:

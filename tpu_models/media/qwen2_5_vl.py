@@ -117,7 +117,8 @@ class PatchProcessor(Processor):
         return padded, np.array([[1, height, width]], np.int32)
 
     def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
-        most = min(room, max(self._settings(kind, {}).max_pixels for kind in self.tokens) // self._cell**2)
+        pixels = max(self._settings(kind, self.options).max_pixels for kind in self.tokens)
+        most = min(room, pixels // self._cell**2)
         for tokens in sorted({_bucket(max(1, most >> shift)) for shift in range(32)}):
             yield self._blank(tokens), np.ones((1, 3), np.int32)
 
