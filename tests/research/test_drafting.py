@@ -56,6 +56,14 @@ def test_the_vocabulary_prefers_tokens_that_many_answers_have():
     assert (ids.tolist(), counts.tolist()) == ([0, 70, 90], [0, 10, 10])
 
 
+def test_an_epoch_is_shuffled_once_and_takes_each_example_once(tmp_path, monkeypatch):
+    examples = [example(tmp_path / str(n), [n] * 6, 2, np.zeros((5, 3, 2))) for n in range(1, 14)]
+    seeds, make = [], np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: seeds.append(seed) or make(seed))
+    assert sorted(next(Batches(examples, 4 * 13)).label[0, ::4]) == list(range(1, 14))
+    assert seeds == [0]
+
+
 def test_batches_are_full_and_resume(tmp_path):
     examples = [example(tmp_path / str(n), [n] * n, 2, np.zeros((n - 1, 3, 2))) for n in range(5, 12)]
     batches = Batches(examples, 32)

@@ -48,11 +48,11 @@ def apply(
         raise CheckpointError(f"The tokenizer in {folder} gives token {tokens.max()}, which the model lacks.")
 
     result = quantize.apply(model, weights, recipe)
-    planned = {name for name in result if result[name] is not weights[name]}
+    planned = [name for name in result if result[name] is not weights[name]]
     with jax.default_device(rounding.host()):
         solved = _run(model, result, tokens)
     note = f"Calibrated with GPTQ on {tokens.size:,} tokens"
-    if rounded := [name.removesuffix(".weight") for name in result if name in planned - solved.keys()]:
+    if rounded := [name.removesuffix(".weight") for name in planned if name not in solved]:
         note += f", except for {summarize(rounded)}"
     model.quantization = dataclasses.replace(model.quantization, notes=(*model.quantization.notes, note))
     return result | solved

@@ -93,7 +93,8 @@ class Destination:
     def publish(self, names: Sequence[str], replaces: Callable[[Path], bool]) -> None:
         """Move these entries up in order, in place of an old checkpoint's. Other files stay."""
         self.write(self.stage / _MOVING, [])
-        old = [entry for entry in self.path.iterdir() if entry.name in names or replaces(entry)]
+        new = set(names)
+        old = [entry for entry in self.path.iterdir() if entry.name in new or replaces(entry)]
         for entry in sorted(old, key=lambda entry: (entry.name != folder.CONFIG, entry.is_dir())):
             _remove(entry)
         for name in names:

@@ -1,5 +1,6 @@
 """`tpu-models train-draft`."""
 
+import json
 import math
 import sys
 from typing import Annotated, Any
@@ -47,7 +48,9 @@ def train_draft(
         raise ConfigError("--temperature, --minutes and --learning-rate must be finite numbers.")
     lessons = read_prompts(prompts)
     tests = lessons[::16][:_MOST_HELD_OUT] if held_out is None else read_prompts(held_out)
-    if not (lessons := [prompt for prompt in lessons if prompt not in tests]):
+    tested = {json.dumps(prompt, sort_keys=True) for prompt in tests}
+    lessons = [prompt for prompt in lessons if json.dumps(prompt, sort_keys=True) not in tested]
+    if not lessons:
         raise InputError(
             f"{prompts} has no prompts beside the held-out ones. A draft needs a thousand or more."
         )

@@ -1,5 +1,6 @@
 """Recorded answers, and the batches that they are packed into."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +71,7 @@ def joined(parts: Sequence[Rows], length: int) -> Rows:
         padding = np.zeros((max(length - sum(map(len, columns)), 0), *columns[0].shape[1:]), columns[0].dtype)
         return np.concatenate([*columns, padding])[:length]
 
-    return Rows(*map(join, *parts)) if parts[1:] else Rows(*map(join, parts[0]))
+    return Rows(*map(join, *parts))
 
 
 class Batches:
@@ -89,8 +90,11 @@ class Batches:
         parts: list[Rows] = []
         while sum(len(part.label) for part in parts) < self.length:
             epoch, index = divmod(self.taken, len(self.examples))
-            parts.append(
-                self.examples[np.random.default_rng(epoch).permutation(len(self.examples))[index]].rows()
-            )
+            parts.append(self.examples[_order(epoch, len(self.examples))[index]].rows())
             self.taken += 1
         return joined(parts, self.length)
+
+
+@functools.lru_cache(maxsize=1)
+def _order(epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng(epoch).permutation(count)

@@ -101,9 +101,8 @@ def _circuits(
     rng, width, size = np.random.default_rng(0), config.hidden_size, config.head_size
     copying = config.num_attention_heads // 3
     direct = config.num_attention_heads - copying
-    slow = np.flatnonzero(np.arange(size) % (size // 2) >= size * 3 // 16)[
-        : width // 4
-    ]  # RoPE barely turns these.
+    # The numbers of a head that RoPE barely turns.
+    slow = np.flatnonzero(np.arange(size) % (size // 2) >= size * 3 // 16)[: width // 4]
 
     def noise(rows: int) -> np.ndarray:
         return rng.normal(0, width**-0.5, (rows, width))
