@@ -35,4 +35,6 @@ def matmul(x: jax.Array, weight: qwix.QArray, activations: Activations | None = 
     """`x[..., in] @ weight[out, in].T` in float32."""
     if activations is not None:
         x = round_activations(x, activations)
-    return jnp.einsum("...i,oi->...o", x, dequantize(weight, x.dtype), preferred_element_type=jnp.float32)
+    precision = "highest" if x.dtype == jnp.float32 else None  # An accelerator would round float32 inputs.
+    values = dequantize(weight, x.dtype)
+    return jnp.einsum("...i,oi->...o", x, values, preferred_element_type=jnp.float32, precision=precision)

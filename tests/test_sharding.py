@@ -68,6 +68,10 @@ def test_a_bad_mesh_is_refused(mesh, message):
         sharding.make_mesh(mesh)
 
 
+def test_sizes_may_be_numpy_integers():
+    assert sharding.make_mesh({"model": np.int64(1)}).size == 1
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="simulated devices are CPUs")
 def test_sharded_equals_unsharded_on_eight_devices():

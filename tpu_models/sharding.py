@@ -6,6 +6,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -57,9 +58,9 @@ def check_sizes(sizes: Sizes) -> dict[str, int]:
     """The size of every mesh axis, in order."""
     if unknown := set(sizes) - set(MESH_AXES):
         raise ConfigError(f"Mesh axis {unknown.pop()!r} is unknown. The axes are {', '.join(MESH_AXES)}.")
-    if not all(isinstance(size, int) and size > 0 for size in sizes.values()):
+    if not all(isinstance(size, Integral) and size > 0 for size in sizes.values()):
         raise ConfigError(f"Mesh sizes must be positive whole numbers, not {dict(sizes)}.")
-    return {axis: sizes.get(axis, 1) for axis in MESH_AXES}
+    return {axis: int(sizes.get(axis, 1)) for axis in MESH_AXES}
 
 
 def shards(sizes: Sizes, split: Split) -> int:

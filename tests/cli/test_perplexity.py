@@ -64,6 +64,7 @@ def test_a_recipe_applies_to_the_first_model_alone(folder):
         (["--against-dtype", "float32"], "needs --against"),
         (["--dense", "--kv-cache-dtype", "int8"], "runs no engine"),
         (["--dense", "--context", "4096"], "longest sequence is 128"),
+        (["--dense", "--mesh", "data=1", "--tensor-parallel-size", "1"], "not both"),
         (["--quantization", "int9"], "did you mean int"),
     ],
 )

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from tpu_models.research.perplexity import Scorer
 
 _WINDOW = 512
-_LOADING = ("dtype", "quantization", "calibration", "weights", "revision")
+_LOADING = ("dtype", "quantization", "calibration", "weights", "revision", "language_model_only")
+_SHARED = ("mesh", "tensor_parallel_size", "max_model_len", "backend", "language_model_only")
+"""The flags that also apply to the model after `--against`."""
 
 
 def perplexity(
@@ -47,6 +49,8 @@ def perplexity(
         raise ConfigError("--against-dtype needs --against.")
     if dense and (engine.kv_cache_dtype, engine.backend) != ("auto", "auto"):
         raise ConfigError("--dense runs no engine, so it cannot take --kv-cache-dtype or --backend.")
+    if engine.mesh is not None and engine.tensor_parallel_size is not None:
+        raise ConfigError("Give --mesh or --tensor-parallel-size, not both.")
     logging.getLogger("tpu_models").setLevel(logging.INFO)  # Shows a recipe's report.
     content = corpus.read_corpus(text)
     revision = None if engine.tokenizer else engine.revision
@@ -58,10 +62,7 @@ def perplexity(
 
     scorers = [_open(model, engine, dense)]
     if against:
-        shared = {
-            name: getattr(engine, name)
-            for name in ("mesh", "tensor_parallel_size", "max_model_len", "backend")
-        }
+        shared = {name: getattr(engine, name) for name in _SHARED}
         scorers.append(_open(against, EngineFlags(dtype=against_dtype or engine.dtype, **shared), dense))
     longest = min(length for _, length in scorers)
     if context and context > longest:

@@ -9,6 +9,7 @@ import numpy as np
 from tpu_models.checkpoints import orbax
 from tpu_models.checkpoints.loading import load
 from tpu_models.layers.passes import DensePass
+from weight_mapping import hub
 from weight_mapping.errors import CheckpointError, Error
 
 
@@ -29,15 +30,14 @@ def compare(source: str, length: int, **loading: Any) -> Iterator[Difference]:
         ) from None
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model = load(source, **loading)
-    folder, size = model.origin.folder, model.config.vocab_size
-    if orbax.holds(folder):
+    if orbax.holds(hub.locate(source, loading.get("revision"), weights=False)):
         raise CheckpointError(
             "transformers cannot read Orbax. Verify the result of `convert --to safetensors`."
         )
+    model = load(source, **loading)
     try:
         reference = (AutoModelForImageTextToText if model.towers else AutoModelForCausalLM).from_pretrained(
-            folder,
+            model.origin.folder,
             dtype=torch.float32,
             attn_implementation="eager",
             trust_remote_code=False,
@@ -45,7 +45,7 @@ def compare(source: str, length: int, **loading: Any) -> Iterator[Difference]:
         )
     except Exception as error:  # It raises many kinds, such as ImportError for a quantized format.
         raise CheckpointError(f"transformers cannot load {source} as a reference: {error}") from error
-    tokens = np.random.default_rng(0).integers(size, size=(1, length))
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, length))
     streams: list[tuple[np.ndarray, np.ndarray]] = []
 
     def keep(_: Any, inputs: Any, output: Any) -> None:
