@@ -9,6 +9,7 @@ import numpy as np
 import qwix
 
 from quantization.tensor import BF16, FP4, FP8, INT4, INT8
+from weight_mapping.arrays import power_of_two
 
 QTYPES = {"int8": INT8, "int4": INT4, "float8_e4m3fn": FP8, "float4_e2m1fn": FP4, "mxfp4": FP4}
 RANGES = {INT8: (-127, 127), INT4: (-8, 7), FP8: (-448, 448), FP4: (-6, 6)}
@@ -51,7 +52,7 @@ def quantize(rows: np.ndarray, scheme: Scheme) -> qwix.QArray:
     codes, scale = np.empty(rows.shape, np.uint8), np.empty((count, 1), scheme.scale)
     zero_point = np.empty((count, 1), np.uint8)
     # Every call has one shape: nothing is compiled again, and sums cannot depend on how a tensor is sliced.
-    step = max(16, 1 << (_CHUNK // scheme.group).bit_length() >> 1)
+    step = max(16, power_of_two(_CHUNK // scheme.group))
     with jax.default_device(host()):
         for start in range(0, count, step):
             chunk = rows[start : start + step]

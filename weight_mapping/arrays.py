@@ -48,6 +48,11 @@ def nbytes(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
+def power_of_two(most: int) -> int:
+    """The largest that is at most so much, and at least 1."""
+    return 1 << max(most.bit_length() - 1, 0)
+
+
 def bounded(index: Index, shape: tuple[int, ...]) -> Index:
     """The same index, with a number for every start and stop."""
     spans = (span.indices(size) for span, size in zip(index, shape, strict=True))

@@ -227,9 +227,8 @@ def _group(relations: Sequence[Relation], parameters: Iterable[str]) -> list[_Gr
         uses: dict[tuple[str, ...], dict[str, dict[str, str]]] = defaultdict(dict)
         for name in parameters:
             if (values := relation.target.match(name)) is not None:
-                uses[tuple(value for key, value in values.items() if key not in relation.split)][name] = (
-                    values
-                )
+                shared = tuple(value for key, value in values.items() if key not in relation.split)
+                uses[shared][name] = values
         groups += [_Group(relation, members) for members in uses.values()]
     return groups
 

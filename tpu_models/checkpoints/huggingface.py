@@ -38,7 +38,7 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
     tensors, extras = form.decode(stored) if form else (dict(stored), {})
     stored_dtype = main_dtype(tensors.values(), declared_dtype(config))
     model = create(config, dtype, stored_dtype)
-    options = _prefix_options(config)
+    options = architecture.prefixes
 
     tied, head_only = {}, False
     if getattr(model, "lm_head", False) is None and (names := _head_names(tensors, options)):
@@ -100,13 +100,9 @@ def sources(link: Link, weights: Mapping[str, Weight]) -> dict[str, Weight]:
     return dict(zip(link.sources, _through(link.export, link.targets, weights), strict=True))
 
 
-def _prefix_options(config: Config) -> list[Prefixes]:
-    return list(models.find(config).prefixes)
-
-
 def usual_dialect(config: Config) -> Dialect:
     """For a model with no checkpoint to follow. A config that nests its text model has the longest prefix."""
-    options = _prefix_options(config)
+    options = models.find(config).prefixes
     return Dialect(
         max(options, key=lambda option: len(option[""])) if "text_config" in config else options[0]
     )

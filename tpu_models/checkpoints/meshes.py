@@ -52,18 +52,11 @@ def held_bytes(variable: nnx.Variable, sizes: sharding.Sizes) -> int:
     value = variable.get_value()
 
     def bits(part: Any, partition: Any) -> int:
-        names = [
-            name for split in partition if split for name in ((split,) if isinstance(split, str) else split)
-        ]
-        return (
-            math.prod(part.shape)
-            * jax.dtypes.itemsize_bits(part.dtype)
-            // sharding.shards(sizes, tuple(names))
-        )
+        devices = sharding.shards(sizes, tuple(jax.tree.leaves(tuple(partition))))
+        return math.prod(part.shape) * jax.dtypes.itemsize_bits(part.dtype) // devices
 
-    return (
-        sum(map(bits, jax.tree.leaves(value), sharding.part_partitions(sizes, axes_of(variable), value))) // 8
-    )
+    partitions = sharding.part_partitions(sizes, axes_of(variable), value)
+    return sum(map(bits, jax.tree.leaves(value), partitions)) // 8
 
 
 def scattered(spec: Spec) -> Spec:

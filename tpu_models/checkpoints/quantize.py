@@ -216,11 +216,8 @@ def _why(rule: Rule, ops: Mapping[str, tuple[str, ...]], others: list[str]) -> s
 def _conforms(weight: QuantizedTensor, axis: int, scheme: Scheme) -> bool:
     """Whether quantizing again could only lose precision."""
     held = weight.abstract
-    return (held.qvalue.dtype, held.scale_tile_shape[axis], "absmax") == (
-        scheme.codes,
-        scheme.group,
-        scheme.method,
-    )
+    alike = held.qvalue.dtype == scheme.codes and held.scale_tile_shape[axis] == scheme.group
+    return alike and scheme.method == "absmax"
 
 
 def _hold(layer: Matrix, weight: QuantizedTensor, activations: Activations | None) -> None:

@@ -42,7 +42,7 @@ class Budget:
             )
         room = max(limit - used, min(limit, 32 * MIN_MEMORY)) // _COPIES
         threads = max(2, min(parallel.THREADS, room // arrays.PIECE_BYTES))
-        return cls(threads, min(arrays.PIECE_BYTES, 1 << (room // threads).bit_length() - 1))
+        return cls(threads, min(arrays.PIECE_BYTES, arrays.power_of_two(room // threads)))
 
 
 def check_format(name: str) -> None:
