@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tpu_models.engine.detokenizer import Detokenizer
+from tpu_models.engine.detokenizer import Detokenizer, Pieces
 from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
 
@@ -28,7 +28,8 @@ def test_a_stream_is_the_text_up_to_the_stop_string_in_whole_characters(seed):
     text, stop = ("".join(rng.choices(ALPHABET, k=size)) for size in (30, rng.randint(1, 3)))
     prompt, tokens = cut("hé中", rng), cut(text, rng)
     params = SamplingParams(stop=stop, max_tokens=len(tokens))
-    request = Request(prompt, params, max_length=999, detokenizer=Detokenizer(decode, prompt, params.stop))
+    detokenizer = Detokenizer(Pieces(decode) if seed % 2 else decode, prompt, params.stop)
+    request = Request(prompt, params, max_length=999, detokenizer=detokenizer)
     streamed, expected = "", text.split(stop)[0]
     for token in tokens:
         if request.finish_reason is None:

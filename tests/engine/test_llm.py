@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -30,9 +31,17 @@ def engine(source=None, **changes):
     return tm.LLM(source or text_checkpoint(), **SIZES | changes)
 
 
-@pytest.fixture(scope="module")
-def llm():
-    return engine()
+def overlapping(llm):
+    """As on an accelerator."""
+    runner = llm._engine.runner
+    runner.settings = replace(runner.settings, overlap=True)
+    llm._engine._restart()
+    return llm
+
+
+@pytest.fixture(scope="module", params=["in turn", "overlapping"])
+def llm(request):
+    return overlapping(engine()) if request.param == "overlapping" else engine()
 
 
 def complete(llm, prompt=PROMPT, **params):
@@ -237,7 +246,7 @@ def test_ctrl_c_inside_a_step_leaves_the_engine_and_other_streams_usable(llm, mo
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runner, "run", lose_the_pools)
+        patch.setattr(runner, "forward", lose_the_pools)
         llm.generate(["a", "b"])
     assert tokens + [token for delta in stream for token in delta.token_ids] == greedy(8)
     assert llm.stats()["used_pages"] == llm.stats()["waiting"] == 0
@@ -252,11 +261,24 @@ def test_closing_a_stream_frees_its_pages(llm):
 
 
 def test_a_stream_that_is_collected_during_a_step_does_no_harm(llm, monkeypatch):
-    stream, run = llm.stream("Hello"), llm._engine.runner.run
+    stream, run = llm.stream("Hello"), llm._engine.runner.forward
     next(stream)
-    monkeypatch.setattr(llm._engine.runner, "run", lambda plans: stream.close() or run(plans))
+    monkeypatch.setattr(llm._engine.runner, "forward", lambda plans: stream.close() or run(plans))
     assert complete(llm, max_tokens=4).token_ids == greedy(4)
     assert llm.stats()["used_pages"] == 0
+
+
+def test_an_overlapping_step_starts_before_the_last_token_is_read(monkeypatch):
+    llm, seen = overlapping(engine()), []
+    forward = llm._engine.runner.forward
+
+    def watched(plans):
+        seen.extend(end - len(request.tokens) for request, _, end in plans[0].work)
+        return forward(plans)
+
+    monkeypatch.setattr(llm._engine.runner, "forward", watched)
+    assert complete(llm, PROMPT[:9], max_tokens=5).token_ids == greedy(5, PROMPT[:9])
+    assert seen == [0, 1, 1, 1, 1]
 
 
 def test_threads_share_an_engine(llm):
@@ -269,12 +291,14 @@ def test_threads_share_an_engine(llm):
 @pytest.mark.parametrize("backend", ["auto", "xla"])
 def test_nothing_compiles_after_warmup(backend):
     llm = engine(backend=backend, max_num_batched_tokens=20, num_blocks=25)
+    llm = overlapping(llm) if backend == "xla" else llm
     with compilations() as compiled:
         llm.warmup()
     assert compiled
     settings = [
         {"temperature": 0},
         {"top_k": 99, "logprobs": 30},
+        {"structured_outputs": {"regex": "[ab]{9}"}, "logprobs": 0},
         {"prompt_logprobs": 1, "min_tokens": 2, "n": 5},
     ]
     with compilations() as compiled:

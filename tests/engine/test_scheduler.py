@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tpu_models.cache import KV, CacheSpec, Chunked, Full, Sliding
+from tpu_models.engine.adapter import Adapter
 from tpu_models.engine.pages import Layout, PagePool, PageTables
 from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
@@ -25,47 +26,62 @@ def visible(reach, position):
 
 
 class Simulation:
-    def __init__(self, reaches, pages, size, slots, budget, length, caching=True, drafts=0):
+    """With `overlap`, a step's tokens reach the scheduler only after it has planned the next."""
+
+    def __init__(self, reaches, pages, size, slots, budget, length, caching=True, drafts=0, overlap=False):
         self.layout, self.size, self.memory = Layout.of([CacheSpec(STORES, r) for r in reaches]), size, {}
         self.pages = PageTables(self.layout, pages, size, slots, length, caching)
-        self.scheduler, self.length = Scheduler(self.pages, slots, budget, Counter()), length
+        self.scheduler, self.length = Scheduler(self.pages, slots, budget, Counter(), 2), length
         self.computed, self.drafts, self.rng = 0, drafts, random.Random(0)
+        self.overlap, self.uncommitted, self.latest = overlap, None, {}
 
-    def add(self, prompt, **params):
+    def add(self, prompt, adapter=None, **params):
         request = Request(prompt, SamplingParams(**params), max_length=self.length)
+        request.adapter = adapter
         self.scheduler.add(request)
         return request
 
     def step(self, check=True):
         plan, result = self.scheduler.schedule(), StepResult()
-        assert 0 < plan.size <= self.scheduler.max_tokens
+        assert plan.size <= self.scheduler.max_tokens and (plan.size or self.uncommitted)
+        assert len({request.adapter for request, _, _ in plan.work} - {None}) <= 2
         self.computed += plan.size
-        for work in plan.work:
-            if check:
-                self.attend(plan.tables[:, work.request.slot], *work)
-            if work.samples:
-                self.verify(work, result)
-        self.scheduler.commit(plan, result)
+        for request, start, end in plan.work if check else ():
+            self.attend(plan.tables[:, request.slot], request, start, end)
+        self.commit()
+        for request, _, end in plan.work:
+            if end >= len(request.tokens) and request.slot >= 0:
+                self.verify(request, end - len(request.tokens), result)
+        self.scheduler.advance(plan)
+        self.uncommitted = (plan, result) if plan.work else None
+        if not self.overlap:
+            self.commit()
 
-    def verify(self, work, result):
-        request, sampled = work.request, []
-        while len(sampled) <= work.drafted and sampled == request.drafts[: len(sampled)]:
+    def commit(self):
+        if self.uncommitted:
+            self.scheduler.commit(*self.uncommitted)
+        self.uncommitted = None
+
+    def verify(self, request, drafted, result):
+        sampled = []
+        while len(sampled) <= drafted and sampled == request.drafts[: len(sampled)]:
             sampled.append(next_token(request.tokens + sampled))
-        result.tokens[request] = sampled
+        result.tokens[request], self.latest[request.slot] = sampled, sampled[-1]
         result.drafts[request] = self.rng.choices(range(3), k=self.rng.randint(0, self.drafts))
 
     def attend(self, tables, request, start, end):
-        tokens = request.tokens + request.drafts
+        tokens = [*request.tokens, *(request.drafts or [self.latest.get(request.slot)])]
+        kind = request.adapter
         for group, (spec, table) in enumerate(zip(self.layout.groups, tables, strict=True)):
             for position in range(start, end):
                 self.memory[table[position // self.size], position % self.size] = (
-                    group,
+                    (group, kind),
                     tokens[: position + 1],
                 )
             seen = range(visible(spec.reach, start).start, end)
             for position in seen:
                 held = self.memory[table[position // self.size], position % self.size]
-                assert held == (group, tokens[: position + 1])
+                assert held == ((group, kind), tokens[: position + 1])
             assert table.nonzero()[0].min() == seen[0] // self.size
             assert table.nonzero()[0].max() <= (end - 1 + self.drafts) // self.size
 
@@ -74,7 +90,7 @@ class Simulation:
             self.step(check)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(250))
 def test_any_traffic_reads_its_own_prefix_and_returns_every_page(seed):
     rng = random.Random(seed)
     kinds = [Full(), Sliding(rng.randint(1, 9)), Chunked(rng.randint(1, 9))]
@@ -82,13 +98,14 @@ def test_any_traffic_reads_its_own_prefix_and_returns_every_page(seed):
     size, budget, length = rng.randint(1, 5), rng.randint(1, 20), 40
     least = Layout.of([CacheSpec(STORES, reach) for reach in reaches]).most_pages(length, size, budget)
     pages = least + rng.choice([0, 0, 3, 50])
-    world = Simulation(
-        reaches, pages, size, rng.randint(1, min(5, budget)), budget, length, rng.random() < 0.8, seed % 4
-    )
+    slots, mode = rng.randint(1, min(5, budget)), {"overlap": True} if seed >= 150 else {"drafts": seed % 4}
+    world = Simulation(reaches, pages, size, slots, budget, length, rng.random() < 0.8, **mode)
+    adapters = [None, *(Adapter({}, bytes([n]) * 32) for n in range(1, 4) if seed % 3 == 0)]
     stems, requests = [rng.choices(range(3), k=30) for _ in range(2)], []
     for _ in range(14):
         prompt = rng.choice(stems)[: rng.randint(0, 30)] + rng.choices(range(3), k=rng.randint(1, 4))
-        requests.append(world.add(prompt, max_tokens=rng.randint(1, 20)))
+        ends = {"max_tokens": rng.randint(1, 20), "stop_token_ids": [0] * (rng.random() < 0.3)}
+        requests.append(world.add(prompt, rng.choice(adapters), **ends))
         for _ in range(rng.randint(0, 6)):
             if world.scheduler.running or world.scheduler.waiting:
                 world.step()
@@ -96,7 +113,10 @@ def test_any_traffic_reads_its_own_prefix_and_returns_every_page(seed):
             world.scheduler.remove(requests.pop(rng.randrange(len(requests))))
     world.finish()
     for request in requests:
-        assert len(request.tokens) == min(length, request.prompt_length + request.params.max_tokens)
+        *before, last = request.tokens[request.prompt_length :]
+        longest = min(length, request.prompt_length + request.params.max_tokens)
+        assert not request.end_tokens & set(before) and len(request.tokens) <= longest
+        assert last in request.end_tokens or len(request.tokens) == longest
         for position in range(request.prompt_length, len(request.tokens)):
             assert request.tokens[position] == next_token(request.tokens[:position])
     assert world.pages.pool.used == 0 and not world.pages.tables.any()

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from scipy.stats import chisquare
@@ -96,7 +97,8 @@ def test_sampling_keeps_the_targets_distribution_and_a_biased_sampler_would_show
     def lenient(self, logits, rows):
         """Accepts every other sequence's drafts unseen."""
         wanted = [request.drafts[depth : depth + 1] * (request.index % 2) for request, depth in rows]
-        return [[*draft, token][0] for draft, token in zip(wanted, fair(self, logits, rows), strict=True)]
+        pairs = zip(wanted, fair(self, logits, rows).tolist(), strict=False)
+        return jax.device_put(np.array([[*draft, token][0] for draft, token in pairs]))
 
     monkeypatch.setattr(Sampler, "sample", lenient)
     assert p_value(engines[1]) < 0.001

@@ -55,6 +55,11 @@ class EngineFlags:
     speculative_config: Annotated[
         str | None, _engine("ngram, an Eagle3 draft's folder or hub id, or the settings as JSON.")
     ] = None
+    max_lora_rank: Annotated[int | None, _engine("Keep slots for adapters up to this rank.")] = None
+    max_loras: Annotated[int | None, _engine("The most adapters in a step.")] = None
+    reply_format: Annotated[str, _engine("The markup of thinking and tool calls, if not the template's.")] = (
+        "auto"
+    )
     backend: Annotated[str, _engine("auto, or xla for no native kernels.")] = "auto"
 
     def open(self, source: str, **changes: Any) -> "LLM":

@@ -3,14 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from tpu_models.engine.scheduler import StepPlan, Work
 from tpu_models.engine.settings import Settings
-from tpu_models.engine.step import Batch
+from tpu_models.engine.step import AWAITED, Batch
 
 Placed = list[tuple[int, Work]]
 """Each piece of work, with the first of its rows in the batch."""
@@ -48,8 +47,8 @@ def bucket(sizes: Sequence[int], needed: int) -> int:
     return sizes[bisect_left(sizes, needed)]
 
 
-def column(values: Sequence[Any], rows: int, dtype: type, padding: float = 0) -> np.ndarray:
-    result: np.ndarray = np.full((rows, *np.shape(values[0] if values else 0)), padding, dtype)
+def column(values: Sequence[Any] | np.ndarray, rows: int, dtype: type, padding: float = 0) -> np.ndarray:
+    result: np.ndarray = np.full(rows, padding, dtype)
     result[: len(values)] = values
     return result
 
@@ -58,20 +57,30 @@ def assemble(plans: Sequence[StepPlan], size: int, max_sequences: int) -> tuple[
     """One batch of `size` tokens for each rank's plan, joined."""
     sequences, batches, placed = min(size, max_sequences), [], []
     for rank, plan in enumerate(plans):
-        starts = [0, *accumulate(end - start for _, start, end in plan.work)]
-        tokens = [token for work in plan.work for token in work.tokens]
-        positions = [position for _, start, end in plan.work for position in range(start, end)]
-        slots = column([work.request.slot for work in plan.work], sequences, np.intp, -1)
+        tokens: list[int] = []
+        for request, start, end in plan.work:
+            known = request.tokens
+            if start < len(known):
+                tokens += known[start:end]
+                if end > len(known):
+                    tokens += request.drafts[: end - len(known)]
+            else:
+                tokens.append(AWAITED - rank * max_sequences - request.slot)
+        counts = column([end - start for _, start, end in plan.work], sequences, np.int32)
+        lengths = column([end for _, _, end in plan.work], sequences, np.int32)
+        starts = np.concatenate([[0], counts]).cumsum(dtype=np.int32)
+        positions = np.arange(starts[-1]) + (lengths - starts[1:]).repeat(counts)
+        slots = column([request.slot for request, _, _ in plan.work], sequences, np.intp, -1)
         batches.append(
             (
                 column(tokens, size, np.int32),
                 column(positions, size, np.int32),
                 np.arange(size) < starts[-1],
-                column(starts, sequences + 1, np.int32, starts[-1]),
-                column([work.end for work in plan.work], sequences, np.int32),
+                starts,
+                lengths,
                 *plan.tables.take(slots, axis=1),
             )
         )
-        placed += [(rank * size + start, work) for start, work in zip(starts, plan.work, strict=False)]
+        placed += zip((rank * size + starts).tolist(), plan.work, strict=False)
     arrays = [np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*batches, strict=True)]
-    return Batch._make((*arrays[:5], arrays[5:], None)), placed
+    return Batch(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], arrays[5:]), placed

@@ -2,13 +2,14 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tpu_models.engine.pages import PageTables
 from tpu_models.engine.requests import Request
 from tpu_models.engine.runner import Runner
-from tpu_models.engine.scheduler import Scheduler, StepPlan
+from tpu_models.engine.scheduler import Scheduler, StepPlan, StepResult
+from tpu_models.layers.decoder import CausalLM
 
 _COUNTS = (
     "steps",
@@ -32,6 +33,7 @@ class Engine:
         self._lock = threading.RLock()
         self._dropped: list[Request] = []
         self._inside = self._interrupted = False
+        self._uncommitted: tuple[list[StepPlan], Callable[[], StepResult]] | None = None
 
     def add(self, requests: Iterable[Request]) -> None:
         with self.exclusive():
@@ -53,13 +55,25 @@ class Engine:
                     pass
 
     def step(self) -> None:
+        """Where steps overlap, requests get the tokens of the step before, while the device runs this one."""
         with self.exclusive():
             plans = [scheduler.schedule() for scheduler in self.schedulers]
-            if any(plan.work for plan in plans):
-                result = self.runner.run(plans)
-                for scheduler, plan in zip(self.schedulers, plans, strict=True):
-                    scheduler.commit(plan, result)
-                self._counts["steps"] += 1
+            computed = self.runner.forward(plans) if any(plan.work for plan in plans) else None
+            self._commit()
+            if computed is None:
+                return
+            self._uncommitted = plans, self.runner.sample(plans, computed)
+            for scheduler, plan in zip(self.schedulers, plans, strict=True):
+                scheduler.advance(plan)
+            self._counts["steps"] += 1
+            if not self.runner.settings.overlap:
+                self._commit()
+
+    def update(self, model: CausalLM) -> None:
+        """Go on with these weights, in serving form, and with nothing that the old ones computed."""
+        with self.exclusive():
+            self.runner.take(model)
+            self._restart()
 
     def warmup(self) -> None:
         with self.exclusive():
@@ -92,11 +106,20 @@ class Engine:
             finally:
                 self._inside = False
 
+    def _commit(self) -> None:
+        if self._uncommitted:
+            (plans, wait), self._uncommitted = self._uncommitted, None
+            result = wait()
+            for scheduler, plan in zip(self.schedulers, plans, strict=True):
+                scheduler.commit(plan, result)
+
     def _restart(self) -> None:
         """Empty the cache. Open requests keep their tokens and compute them again."""
+        self._uncommitted = None
         self.runner.reset()
         self.schedulers = [self._new_scheduler() for _ in self.schedulers]
         for request in self._open:
+            request.slot, request.drafts = -1, []
             if request.finish_reason is None:
                 self.schedulers[request.rank].add(request)
 
@@ -111,4 +134,6 @@ class Engine:
             settings.enable_prefix_caching,
             settings.lookahead,
         )
-        return Scheduler(pages, settings.max_num_seqs, settings.max_num_batched_tokens, self._counts)
+        return Scheduler(
+            pages, settings.max_num_seqs, settings.max_num_batched_tokens, self._counts, settings.max_loras
+        )

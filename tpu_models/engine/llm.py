@@ -1,5 +1,6 @@
 """`LLM`, the engine as users see it."""
 
+import functools
 import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,14 +12,16 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tpu_models import hosts
+from tpu_models.checkpoints.adapters import linear_shapes, read_adapter
 from tpu_models.checkpoints.loading import open_model
 from tpu_models.checkpoints.meshes import default_mesh
 from tpu_models.engine import weights as serving
+from tpu_models.engine.adapter import Adapter
 from tpu_models.engine.attaching import Attacher
 from tpu_models.engine.backends import choose_backend, keep_compilations
+from tpu_models.engine.chat import Chat, named_format
 from tpu_models.engine.core import Engine
 from tpu_models.engine.defaults import Defaults
-from tpu_models.engine.detokenizer import Detokenizer
 from tpu_models.engine.encoder import Encoder
 from tpu_models.engine.moderation import Categories, moderate
 from tpu_models.engine.outputs import CompletionOutput, RequestOutput
@@ -27,15 +30,16 @@ from tpu_models.engine.prompts import (
     Conversation,
     Prompt,
     as_prompts,
-    checked_conversation,
     checked_tokens,
     is_conversation,
     split_prompt,
 )
+from tpu_models.engine.replies.reply import Reply
 from tpu_models.engine.requests import Request
 from tpu_models.engine.runner import Runner
 from tpu_models.engine.settings import Settings
 from tpu_models.engine.speculation.config import SpeculativeConfig
+from tpu_models.engine.structured import Compiler
 from tpu_models.engine.tokenizer import Tokenizer
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.sharding import make_mesh
@@ -43,6 +47,7 @@ from weight_mapping import hub
 from weight_mapping.errors import ConfigError, InputError
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = hub.Source | Sequence[hub.Source | None] | None
 
 
 class LLM:
@@ -63,7 +68,11 @@ class LLM:
         enable_prefix_caching: Whether prompts reuse the pages of earlier ones that begin alike.
         speculative_config: `{"method": "eagle3", "model": draft}` or `{"method": "ngram"}`. With
             `num_speculative_tokens` every step drafts that many; without, as many as pay.
+        max_lora_rank: Keeps slots for adapters up to this rank, which requests name with `lora`.
+        max_loras: The most adapters in a step, 4 by default. Requests for further ones wait.
         mm_processor_kwargs: Settings for images and video, such as `max_pixels`. A prompt may have its own.
+        reply_format: How the model marks up thinking and tool calls: `qwen`, `llama3`, `llama4`, `deepseek`
+            or `harmony`. `auto` tells from the chat template.
         backend: `cpu` for the native kernels, `xla` for plain XLA, or `auto`.
         seed: Makes the requests that have no seed of their own repeatable.
     """
@@ -89,7 +98,10 @@ class LLM:
         kv_cache_dtype: str = "auto",
         enable_prefix_caching: bool = True,
         speculative_config: Mapping[str, Any] | None = None,
+        max_lora_rank: int | None = None,
+        max_loras: int | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        reply_format: str = "auto",
         backend: str = "auto",
         seed: int | None = None,
     ) -> None:
@@ -101,8 +113,11 @@ class LLM:
             num_blocks=num_blocks,
             kv_cache_dtype=kv_cache_dtype,
             enable_prefix_caching=enable_prefix_caching,
+            max_lora_rank=max_lora_rank,
+            max_loras=max_loras,
         )
         speculation = None if speculative_config is None else SpeculativeConfig.of(speculative_config)
+        markup = named_format(reply_format)
         if tensor_parallel_size is not None:
             check_number("tensor_parallel_size", tensor_parallel_size, Integral, 1)
             if mesh is not None:
@@ -138,6 +153,7 @@ class LLM:
             folder if tokenizer is None else hub.locate(tokenizer, None, weights=False)
         )
         self._attacher = attacher = Attacher(live, self._tokenizer, mm_processor_kwargs)
+        self._linear_shapes = linear_shapes(live) if max_lora_rank else {}
         draft = speculation.open_draft(live) if speculation else None
         live = (
             serving.snapshot(live, kernels, mesh)
@@ -157,6 +173,8 @@ class LLM:
         self._engine = Engine(
             Runner(live, kernels, mesh, settings, self._tokenizer.spell, encoder, speculator)
         )
+        self._chat = Chat(self._tokenizer, attacher, self.max_model_len, markup)
+        self._grammars = Compiler(self._tokenizer, self._engine.runner.vocab_size)
         self._seeds = hosts.lead(random.Random(seed), mesh)
 
     @property
@@ -164,40 +182,21 @@ class LLM:
         return self._engine.runner.settings.max_model_len
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        lora: Loras = None,
+        use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """Complete each prompt: a string or `{"prompt_token_ids": [...]}`. A bad one fails the call at once.
 
-        `use_tqdm` shows a progress bar on a terminal.
+        `lora` is an adapter's folder or hub id, or a list with one or None for each prompt. `use_tqdm` shows
+        a progress bar on a terminal.
         """
-        prompts, sampling_params = self._lead(as_prompts(prompts), sampling_params)
-        params = (
-            sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
+        return self._complete(
+            [(prompt, None) for prompt in as_prompts(prompts)], sampling_params, lora, use_tqdm
         )
-        if len(params) != len(prompts):
-            raise InputError(f"There are {len(prompts)} prompts and {len(params)} sampling parameters.")
-        families = []
-        for number, (prompt, each) in enumerate(zip(prompts, params, strict=True), 1):
-            try:
-                families.append(self._requests(prompt, each))
-            except InputError as error:
-                raise InputError(
-                    f"Prompt {number} of {len(prompts)}: {error}" if prompts[1:] else error
-                ) from None
-        requests = [request for family in families for request in family]
-        console = Console(stderr=True)
-        with Progress(
-            console=console, transient=True, disable=not (use_tqdm and console.is_terminal)
-        ) as progress:
-            try:
-                self._engine.add(requests)
-                for request in progress.track(requests, description="Generating"):
-                    while request.finish_reason is None:
-                        self._engine.step()
-                    request.check()
-            finally:
-                self._engine.drop(requests)
-        return [_result(prompt, family) for prompt, family in zip(prompts, families, strict=True)]
 
     def chat(
         self,
@@ -205,34 +204,53 @@ class LLM:
         sampling_params: Params = None,
         tools: Sequence[Any] | None = None,
         *,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        lora: Loras = None,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list of them, through the model's chat template."""
-        options = {
-            "tools": tools,
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            "continue_final_message": continue_final_message,
-        }
+        """Answer one conversation, or each of a list of them, through the model's chat template.
+
+        Beside its raw `text`, each output has `content`, `reasoning_content` and `tool_calls`. `tools`,
+        `tool_choice` and `parallel_tool_calls` are as in OpenAI's API.
+        """
+        prompt = functools.partial(
+            self._chat.open,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
         several = isinstance(messages, list | tuple) and messages and not is_conversation(messages)
-        conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [self._render(each, **options | dict(chat_template_kwargs or {})) for each in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self._complete(
+            list(map(prompt, messages if several else [messages])), sampling_params, lora, use_tqdm
+        )
 
     def stream(
-        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora: hub.Source | None = None,
+        **options: Any,
     ) -> Iterator[CompletionOutput]:
         """Yield what each step adds to the completion of a prompt, or to the answer to a conversation.
 
-        No delta splits a character or shows part of a stop string. Closing the iterator frees its pages.
+        A conversation takes the `options` of `chat`, such as `tools`. No delta splits a character or a tool
+        call, or shows part of a stop string. Closing the iterator frees its pages.
         """
-        prompt, sampling_params = self._lead(prompt, sampling_params)
-        prompt = self._render(prompt, add_generation_prompt=True) if is_conversation(prompt) else prompt
-        return self._stream(self._requests(prompt, sampling_params))
+        prompt, sampling_params, lora, options = self._lead(prompt, sampling_params, lora, options)
+        make = self._chat_requests if is_conversation(prompt) or options else self._requests
+        requests = make(prompt, sampling_params, **options)
+        self._adapt([requests], lora)
+        return self._stream(requests)
 
     def moderate(self, messages: str | Conversation | Sequence[Any], categories: Categories = None) -> Any:
         """Judge the last message of a conversation with Llama Guard: `.flagged`, `.categories` and `.score`.
@@ -241,6 +259,16 @@ class LLM:
         the standard ones: a dict of names by code, a list of names, or a list of standard codes.
         """
         return moderate(self, messages, categories)
+
+    def update_weights(self, model: CausalLM) -> None:
+        """Go on with a snapshot of this model, adapters included. It must have the engine's config.
+
+        The cache is emptied, and open requests compute their tokens again. Nothing compiles unless the
+        model's dtypes, quantization or adapters' shapes are new.
+        """
+        runner = self._engine.runner
+        serving.check_successor(runner.model, model)
+        self._engine.update(serving.snapshot(model, runner.backend, runner.mesh))
 
     def warmup(self) -> None:
         """Compile every bucket now, so that no request waits for the compiler."""
@@ -258,6 +286,57 @@ class LLM:
         """On many hosts, the first one's arguments. Each then schedules the same steps for itself."""
         return hosts.lead(arguments, self._engine.runner.mesh)
 
+    def _complete(
+        self, prompts: list[tuple[Any, Reply | None]], sampling_params: Params, lora: Loras, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        prompts, sampling_params, lora = self._lead(prompts, sampling_params, lora)
+        params = (
+            sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
+        )
+        if len(params) != len(prompts):
+            raise InputError(f"There are {len(prompts)} prompts and {len(params)} sampling parameters.")
+        families = []
+        for number, ((prompt, reply), each) in enumerate(zip(prompts, params, strict=True), 1):
+            try:
+                families.append(self._requests(prompt, each, reply))
+            except InputError as error:
+                raise InputError(
+                    f"Prompt {number} of {len(prompts)}: {error}" if prompts[1:] else error
+                ) from None
+        self._adapt(families, lora)
+        requests = [request for family in families for request in family]
+        console = Console(stderr=True)
+        with Progress(
+            console=console, transient=True, disable=not (use_tqdm and console.is_terminal)
+        ) as progress:
+            try:
+                self._engine.add(requests)
+                for request in progress.track(requests, description="Generating"):
+                    while request.finish_reason is None:
+                        self._engine.step()
+                    request.check()
+            finally:
+                self._engine.drop(requests)
+        return [_result(prompt, family) for (prompt, _), family in zip(prompts, families, strict=True)]
+
+    def _adapter(self, source: hub.Source) -> Adapter:
+        slots = self._engine.runner.slots
+        if slots is None:
+            raise ConfigError("An adapter needs an engine with slots for it: give `max_lora_rank`.")
+        return slots.adapter(read_adapter(source, self._linear_shapes))
+
+    def _adapt(self, families: Sequence[list[Request]], lora: Loras) -> None:
+        """Adapters are read anew in each call, so one that was saved again is never stale."""
+        sources: Any = lora if isinstance(lora, list | tuple) else [lora] * len(families)
+        if len(sources) != len(families):
+            raise InputError(f"There are {len(families)} prompts and {len(sources)} adapters.")
+        if wrong := [each for each in sources if not isinstance(each, str | os.PathLike | None)]:
+            raise InputError(f"`lora` takes folders or hub ids, not {wrong[0]!r:.80}.")
+        read = functools.cache(self._adapter)
+        for family, source in zip(families, sources, strict=True):
+            for request in family:
+                request.adapter = None if source is None else read(source)
+
     def _stream(self, requests: list[Request]) -> Iterator[CompletionOutput]:
         try:
             self._engine.add(requests)
@@ -274,30 +353,17 @@ class LLM:
             self._engine.drop(requests)
 
     def _render(self, conversation: Any, **options: Any) -> dict[str, Any]:
-        messages, media = checked_conversation(conversation, join=not self._attacher.processor)
-        self._attacher.sources(media)  # A text model's template would fail on an image less clearly.
-        text = self._tokenizer.render(messages, **options)
-        return {
-            "multi_modal_data": media,
-            "prompt": text,
-            "prompt_token_ids": self._tokenizer.encode(text, self.max_model_len, special=False),
-        }
+        return self._chat.open(conversation, **options)[0]
 
     def _chat_requests(
-        self,
-        messages: Any,
-        params: SamplingParams | None,
-        *,
-        tool_choice: Any = None,
-        parallel_tool_calls: bool = True,
-        add_generation_prompt: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
+        self, conversation: Any, params: SamplingParams | None, **options: Any
     ) -> list[Request]:
-        options["add_generation_prompt"] = add_generation_prompt and not options.get("continue_final_message")
-        return self._requests(self._render(messages, **options | dict(chat_template_kwargs or {})), params)
+        prompt, reply = self._chat.open(conversation, **options)
+        return self._requests(prompt, params, reply)
 
-    def _requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
+    def _requests(
+        self, prompt: Any, params: SamplingParams | None, reply: Reply | None = None
+    ) -> list[Request]:
         """One for each of the prompt's `n` completions."""
         if not isinstance(params, SamplingParams | None):
             raise ConfigError(f"Sampling parameters are a `SamplingParams`, not {params!r:.80}.")
@@ -311,7 +377,11 @@ class LLM:
         ends = self._defaults.end_tokens
         if not ends and tokenizer.exists and tokenizer.loaded.eos_token_id is not None:
             ends = (tokenizer.loaded.eos_token_id,)
-        decode = tokenizer.decoder(params.skip_special_tokens) if tokenizer.exists or params.stop else None
+        reply = reply or Reply()
+        params = reply.steer(params, tokenizer, self._grammars)
+        constraint = self._grammars.constraints(params, ends)
+        decodes = tokenizer.exists or params.stop
+        parsers = [reply.parser(tokens, params, tokenizer) if decodes else None for _ in range(params.n)]
         return [
             Request(
                 tokens,
@@ -321,11 +391,11 @@ class LLM:
                 seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + index,
                 index=index,
                 attachments=attachments,
-                parse=lambda output: replace(output, content=output.text),
-                detokenizer=decode
-                and Detokenizer(decode, tokens, params.stop or (), params.include_stop_str_in_output),
+                constraint=constraint(),
+                detokenizer=parser,
+                parse=parser.parse if parser else None,
             )
-            for index in range(params.n)
+            for index, parser in enumerate(parsers)
         ]
 
 

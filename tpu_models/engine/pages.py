@@ -148,12 +148,12 @@ class PageTables:
 
     def hashes(self, request: Request, end: int) -> list[bytes]:
         """One for each full page before `end`, at least. They are chained, so each names a whole prefix."""
-        hashes = request.hashes
+        hashes, root = request.hashes, request.adapter.key if request.adapter else bytes(32)
         for page in range(len(hashes), end // self.size if self.caching else 0):
             first, last = page * self.size, (page + 1) * self.size + self._peek
             tokens = array("i", request.tokens[first:last])
             seen = request.attachments.identity(first, last) if request.attachments else b""
-            hashes.append(hashlib.sha256(b"".join(hashes[-1:]) + tokens.tobytes() + seen).digest())
+            hashes.append(hashlib.sha256((hashes[-1] if hashes else root) + tokens.tobytes() + seen).digest())
         return hashes
 
     def cached_prefix(self, request: Request, limit: int) -> int:
@@ -171,6 +171,7 @@ class PageTables:
         """Take hold of the cached pages that lead to `request.computed`, and say how many they are."""
         end, firsts = request.computed // self.size, self._firsts(request.computed)
         self._held[request.slot] = _Holding(firsts, end, end)
+        request.room = request.due = 0
         for group, first in enumerate(firsts):
             found = (self.pool.find((group, name)) for name in request.hashes[first:end])
             self.tables[group, request.slot, first:end] = [self.pool.share(page) for page in found if page]
@@ -185,6 +186,7 @@ class PageTables:
             for table in self.tables:
                 table[request.slot, held.end : end] = [self.pool.take() for _ in range(held.end, end)]
             held.end = end
+        request.room = held.end * self.size - self._lookahead
         return True
 
     def advance(self, request: Request) -> None:
@@ -194,12 +196,17 @@ class PageTables:
             names = self.hashes(request, full * self.size)[held.published : full]
             for group, pages in enumerate(self.tables[:, request.slot, held.published : full].tolist()):
                 for page, name in zip(pages, names, strict=True):
-                    self.pool.publish(page, (group, name))
+                    if page:  # With `lookahead`, a page can be out of reach before it has a name.
+                        self.pool.publish(page, (group, name))
             held.published = full
         for group, first in enumerate(self._firsts(request.computed)):
             if first > held.firsts[group]:
                 self._release(self.tables[group, request.slot, held.firsts[group] : first])
                 held.firsts[group] = first
+        request.due = (full + 1) * self.size
+        if self._firsts(request.due) != held.firsts:
+            ahead = range(request.computed, request.due)
+            request.due = ahead.start + bisect_right(ahead, held.firsts, key=self._firsts)
 
     def close(self, request: Request) -> None:
         held = self._held.pop(request.slot)

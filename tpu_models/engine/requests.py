@@ -1,11 +1,30 @@
 """One sequence on its way through the engine."""
 
-from collections.abc import Iterable
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
+import numpy as np
+
+from tpu_models.engine.adapter import Adapter
 from tpu_models.engine.attachments import Attachments
 from tpu_models.engine.detokenizer import Detokenizer
 from tpu_models.engine.outputs import CompletionOutput, Logprobs
 from tpu_models.engine.params import SamplingParams
+from weight_mapping.errors import Error
+
+FILTERS = struct.Struct("=fffiQ")
+"""A request's temperature, top_p, min_p, top_k and seed."""
+
+
+class Constraint(Protocol):
+    """One completion's place in a grammar. Its methods may raise an `Error`, which fails that request."""
+
+    def allowed(self, drafts: Sequence[int]) -> np.ndarray:
+        """Which tokens may follow those taken and `drafts`: bit `t % 32` of the uint32 at `t // 32`."""
+
+    def take(self, token: int) -> bool:
+        """Move on by a token. True if the text is complete, and not even an end token may follow."""
 
 
 class Request:
@@ -22,10 +41,12 @@ class Request:
         index: int = 0,
         detokenizer: Detokenizer | None = None,
         attachments: Attachments | None = None,
+        constraint: Constraint | None = None,
+        parse: Callable[[CompletionOutput], CompletionOutput] | None = None,
     ) -> None:
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.params, self.seed, self.index = params, seed, index
-        self.attachments = attachments
+        self.attachments, self.constraint, self._parse = attachments, constraint, parse
         self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
         self.end_tokens = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_tokens)}
         self.logprobs: list[Logprobs] = []
@@ -34,10 +55,27 @@ class Request:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.error: Exception | None = None
+        self.adapter: Adapter | None = None
+
+        # The sampler's part, worked out once: it is read in every step.
+        self.filters = FILTERS.pack(
+            min(params.temperature, 1e30),
+            params.top_p,
+            params.min_p,
+            min(max(params.top_k, 0), 2**31 - 1),
+            seed % 2**64,
+        )
+        self.penalized = params.repetition_penalty != 1 or bool(
+            params.logit_bias or params.presence_penalty or params.frequency_penalty
+        )
+        self.plain = not (self.penalized or params.min_tokens or constraint or params.logprobs is not None)
 
         # The scheduler's part.
         self.rank, self.slot = 0, -1
         self.computed = 0
+        """Equal to the number of tokens while the next one is still on the device."""
+        self.room = self.due = 0
+        """The length that its pages hold, and that at which one is next published or released."""
         self.drafts: list[int] = []
         """Guesses at the tokens after `tokens`, which the next step verifies."""
         self.cached: int | None = None
@@ -65,11 +103,15 @@ class Request:
         self.tokens.append(token)
         if logprobs is not None:
             self.logprobs.append(logprobs)
+        try:
+            complete = self.constraint is not None and self.constraint.take(token)
+        except Error as error:
+            return self.fail(error)
         if token in self.end_tokens:
             self.stop_reason = token if token in (params.stop_token_ids or ()) else None
             self._decode(len(self.tokens) - (not params.include_stop_str_in_output), "stop")
-        elif len(self.tokens) >= self.max_length:
-            self._decode(len(self.tokens), "length")
+        elif complete or len(self.tokens) >= self.max_length:
+            self._decode(len(self.tokens), "stop" if complete else "length")
         elif params.stop:
             self._decode(len(self.tokens))
 
@@ -93,9 +135,10 @@ class Request:
             text, self._sent_text = self._detokenizer.text[self._sent_text : end], max(end, self._sent_text)
         self._sent_tokens = len(self.tokens)
         logprobs = None if self.params.logprobs is None else self.logprobs[start - self.prompt_length :]
-        return CompletionOutput(
+        output = CompletionOutput(
             self.index, text, self.tokens[start:], self.finish_reason, self.stop_reason, logprobs
         )
+        return self._parse(output) if self._parse else output
 
     def _decode(self, end: int, finish_reason: str | None = None) -> None:
         if self._detokenizer is not None and (end > self._decoded or finish_reason):

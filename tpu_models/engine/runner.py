@@ -12,12 +12,14 @@ from tpu_models import hosts
 from tpu_models.engine.batches import Buckets, Placed, assemble, bucket, column
 from tpu_models.engine.encoder import Encoder
 from tpu_models.engine.memory import allocate, cache_budget
+from tpu_models.engine.outputs import Logprobs
 from tpu_models.engine.pages import Layout
 from tpu_models.engine.sampler import Row, Sampler
 from tpu_models.engine.scheduler import StepPlan, StepResult
 from tpu_models.engine.settings import Settings
+from tpu_models.engine.slots import Slots
 from tpu_models.engine.speculation.proposer import Proposer
-from tpu_models.engine.step import abstract_pools, programs, take_rows, without_layers
+from tpu_models.engine.step import Batch, abstract_pools, programs, take_rows, without_layers
 from tpu_models.kernels.base import Backend, Pages
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.sharding import attention_ranks
@@ -33,6 +35,7 @@ class Computed(NamedTuple):
     """The final state of each token."""
     tapped: jax.Array | None
     placed: Placed
+    started: float
 
 
 class Runner:
@@ -53,14 +56,32 @@ class Runner:
         self.proposer = speculator.proposer if speculator else Proposer()
         self.layout = self.proposer.layout(Layout.of(model.cache_specs))
         self.ranks, self.vocab_size = attention_ranks(mesh), model.config.vocab_size
+        self.slots = Slots(model, settings, self.ranks, mesh) if settings.max_lora_rank else None
         budget = cache_budget(jax.local_devices()[:1] if mesh is None else mesh.local_devices)
         page = self._abstract_pools(1, settings)
         self.settings = settings.fitted(model.config, self.layout, page, hosts.lead(budget, mesh))
         self.buckets = Buckets.of(self.settings, backend.name)
+        self._taps = self.proposer.taps
+        self._watcher: Callable[[Computed], None] | None = None
+        self.take(model)
+        self.reset()
+
+    def take(self, model: CausalLM) -> None:
+        """Run this model, which is in serving form. Its programs are compiled already if its shapes are."""
         self.weights, self.structure = jax.tree.flatten(model)
         self._ends = without_layers(model)
-        self.programs = programs(self.structure, backend, self.layout, mesh, self.proposer.taps)
-        self.reset()
+        self.programs = programs(self.structure, self.backend, self.layout, self.mesh, self._taps)
+        for part in filter(None, (self.proposer, self.encoder)):
+            part.follow(model)
+
+    @property
+    def model(self) -> CausalLM:
+        return jax.tree.unflatten(self.structure, self.weights)
+
+    def watch(self, taps: tuple[int, ...], watcher: Callable[[Computed], None]) -> None:
+        """Show `watcher` every step's states, with the inputs of the layers in `taps`."""
+        self._taps, self._watcher = taps, watcher
+        self.take(self.model)
 
     def reset(self) -> None:
         """Start from new pools: an interrupted step may have taken the old ones with it."""
@@ -71,23 +92,50 @@ class Runner:
         self.proposer.start(draft_pools, settings, self.buckets)
         if self.encoder:
             self.encoder.forget()
+        if self.slots:
+            self.slots.reset()
 
-    def run(self, plans: Sequence[StepPlan]) -> StepResult:
-        start, result = time.perf_counter(), StepResult()
-        hidden, tapped, placed = self.forward(plans)
-        self._score_prompts(hidden, placed, result)
-        self._sample(hidden, placed, result)
-        if self.speculator:
-            result.drafts = self.speculator.draft(plans, tapped, result, time.perf_counter() - start)
-        return result
-
-    def forward(self, plans: Sequence[StepPlan], at_least: int = 0, *, attached: bool = False) -> Computed:
-        size = bucket(self.buckets.tokens, max(at_least, *(plan.size for plan in plans)))
+    def forward(self, plans: Sequence[StepPlan]) -> Computed:
+        """Start the model's step. Neither this nor `sample` waits for the device."""
+        started, size = time.perf_counter(), bucket(self.buckets.tokens, max(plan.size for plan in plans))
         batch, placed = assemble(plans, size, self.settings.max_num_seqs)
         if self.encoder:
-            batch = self.encoder.blank(batch) if attached else self.encoder.fill(self.weights, batch, placed)
-        (hidden, tapped), self.pools = self.programs.forward(self.weights, self.pools, batch)
-        return Computed(hidden, tapped, placed)
+            batch = self.encoder.fill(self.weights, batch, placed)
+        if self.slots:
+            batch = self.slots.fill(batch, placed)
+        computed = Computed(*self._forward(batch), placed, started)
+        if self._watcher:
+            self._watcher(computed)
+        return computed
+
+    def sample(self, plans: Sequence[StepPlan], computed: Computed) -> Callable[[], StepResult]:
+        """Sample after each request's last token and its drafts. Gives a function that waits for that."""
+        result, rows, waits = StepResult(), [], []
+        self._score_prompts(computed.hidden, computed.placed, result)
+        for first, (request, start, end) in computed.placed:
+            known = len(request.tokens)
+            if end >= known and request.slot >= 0:  # It may have ended with the step before.
+                rows.append((last := first + known - 1 - start, (request, 0)))
+                if end > known:
+                    rows += [(last + depth, (request, depth)) for depth in range(1, end - known + 1)]
+        for logits, some in self.logits(computed.hidden, rows):
+            tokens = self.sampler.sample(logits, some)
+            counts = [None if request.plain else request.params.logprobs for request, _ in some]
+            tokens.copy_to_host_async()
+            report = self.sampler.report(logits, tokens, counts) if set(counts) != {None} else None
+            waits.append((some, tokens, report))
+
+        def wait() -> StepResult:
+            while waits:
+                some, tokens, report = waits.pop(0)
+                _accept(result, some, np.asarray(tokens).tolist(), report() if report else ())
+            return result
+
+        if self.speculator:
+            wait()
+            seconds = time.perf_counter() - computed.started
+            result.drafts = self.speculator.draft(plans, computed.tapped, result, seconds)
+        return wait
 
     def logits(self, hidden: jax.Array, rows: Sequence[tuple[int, T]]) -> Iterator[tuple[jax.Array, list[T]]]:
         """A bucket at a time: the logits of these rows of `hidden`, with what the caller paired them with."""
@@ -102,48 +150,54 @@ class Runner:
         sizes = self.buckets.rows
         if self.encoder:
             self.encoder.warmup(self.weights, self.settings.max_model_len)
+        if self.slots:
+            self.slots.warmup()
         for size in self.buckets.tokens:
-            if self.encoder:
-                self.forward(idle, at_least=size, attached=True)
-            hidden, tapped, _ = self.forward(idle, at_least=size)
+            batches = [assemble(idle, size, self.settings.max_num_seqs)[0]]
+            for part in filter(None, (self.encoder, self.slots)):
+                batches += [part.blank(batch) for batch in batches]
+            for batch in batches:
+                hidden, tapped = self._forward(batch)
             self.proposer.warmup(idle, tapped)
             for rows in sizes[: sizes.index(bucket(sizes, min(len(hidden), sizes[-1]))) + 1]:
                 picked = take_rows(hidden, np.full(rows, len(hidden), np.int32))
                 if size == self.buckets.tokens[-1]:
                     self.sampler.warmup(self.programs.head(self._ends, picked))
 
+    def _forward(self, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
+        batch = batch._replace(latest=self.sampler.latest)
+        states, self.pools = self.programs.forward(self.weights, self.pools, batch)
+        return states
+
     def _abstract_pools(self, count: int, settings: Settings) -> tuple[list[Pages], list[Pages]]:
         own = abstract_pools(self.backend, self.layout, count, settings, self.mesh)
         return own, self.proposer.abstract_pools(count, settings)
 
-    def _sample(self, hidden: jax.Array, placed: Placed, result: StepResult) -> None:
-        """After a request's last token, and after each of its drafts for as long as they prove right."""
-        wanted = [
-            (row + known - 1 - start + depth, Row(request, depth))
-            for row, (request, start, end) in placed
-            for known in [len(request.tokens)]
-            for depth in range(end - known + 1)
-        ]
-        for logits, rows in self.logits(hidden, wanted):
-            tokens, counts = self.sampler.sample(logits, rows), [row.request.params.logprobs for row in rows]
-            reported = any(count is not None for count in counts)
-            reports = self.sampler.report(logits, tokens, counts) if reported else []
-            for index, (request, depth) in enumerate(rows):
-                accepted = result.tokens.setdefault(request, [])
-                if accepted == request.drafts[:depth]:
-                    accepted.append(tokens[index])
-                    if counts[index] is not None:
-                        result.logprobs.setdefault(request, []).append(reports[index])
-
     def _score_prompts(self, hidden: jax.Array, placed: Placed, result: StepResult) -> None:
+        """This waits for each bucket, so that a long prompt's logits are never all held."""
         rows = [
             (row + position - start, (request, request.tokens[position + 1]))
             for row, (request, start, end) in placed
-            if (wanted := request.unscored)
+            if request.prompt_logprobs is not None and (wanted := request.unscored)
             for position in range(max(start, wanted.start), min(end, wanted.stop))
         ]
         for logits, targets in self.logits(hidden, rows):
             counts = [request.params.prompt_logprobs for request, _ in targets]
-            reports = self.sampler.report(logits, [token for _, token in targets], counts)
-            for (request, _), report in zip(targets, reports, strict=True):
+            tokens = column([token for _, token in targets], len(logits), np.int32)
+            for (request, _), report in zip(
+                targets, self.sampler.report(logits, tokens, counts)(), strict=True
+            ):
                 result.prompt_logprobs.setdefault(request, []).append(report)
+
+
+def _accept(result: StepResult, rows: Sequence[Row], tokens: list[int], reports: Sequence[Logprobs]) -> None:
+    """A token counts if the drafts before it are those that were sampled."""
+    for index, (request, depth) in enumerate(rows):
+        if not depth:
+            result.tokens[request] = [tokens[index]]
+        elif result.tokens[request] == request.drafts[:depth]:
+            result.tokens[request].append(tokens[index])
+        else:
+            continue
+        if reports and request.params.logprobs is not None:
+            result.logprobs.setdefault(request, []).append(reports[index])

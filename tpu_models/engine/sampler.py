@@ -1,7 +1,8 @@
 """The host's side of sampling: from requests to the device's arguments, and from its results to objects."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,25 +13,21 @@ from tpu_models.engine.batches import column
 from tpu_models.engine.memory import allocate
 from tpu_models.engine.outputs import Logprob, Logprobs
 from tpu_models.engine.params import SamplingParams
-from tpu_models.engine.requests import Request
+from tpu_models.engine.requests import FILTERS, Request
 from tpu_models.engine.sampling import Filters, History, Penalties
 from tpu_models.engine.settings import Settings
 from tpu_models.sharding import named
+from weight_mapping.errors import Error
 
-
-class Row(NamedTuple):
-    """A place to sample: after the request's tokens and the first `depth` of its drafts."""
-
-    request: Request
-    depth: int = 0
-
-    @property
-    def step(self) -> int:
-        return self.request.generated + self.depth
+Row = tuple[Request, int]
+"""A place to sample: after the request's tokens and so many of its drafts."""
 
 
 class Sampler:
-    """Methods take logits `[R, V]` whose first rows belong to their other arguments. The rest is padding."""
+    """Methods take logits `[R, V]` whose first rows belong to their other arguments. The rest is padding.
+
+    None of them waits for the device.
+    """
 
     def __init__(
         self,
@@ -41,48 +38,59 @@ class Sampler:
         spell: Callable[[int], str | None],
     ) -> None:
         self._slots, self._width = settings.max_num_seqs, settings.max_drafts + 1
-        self._shape, self._mesh, self._spell = (ranks * self._slots, vocab_size), mesh, spell
+        self._shape, self._everywhere = (ranks * self._slots, vocab_size), named(mesh, (), ())
+        self._spell = spell
         self._history: History | None = None
         self._known: dict[int, tuple[Request, int]] = {}
         """Whose history each slot holds, and up to which length."""
+        self.latest: jax.Array | None = None
+        """For steps that overlap: the token that each slot sampled last."""
+        if settings.overlap:
+            self.latest = allocate(jax.ShapeDtypeStruct(self._shape[:1], np.int32, sharding=self._everywhere))
 
     def warmup(self, logits: jax.Array) -> None:
-        self.report(logits, [0], [0])
+        restricted = sampling.restrict(logits, self._all_allowed(len(logits)))
         for temperature in (0, 1):
             request = Request([0], SamplingParams(temperature=temperature, presence_penalty=1), max_length=2)
-            request.slot = 0
-            self.sample(logits, [Row(request)])
+            request.slot, latest = 0, self.latest
+            self.report(logits, self.sample(restricted, [(request, 0)]), [0])
+            self.latest = latest
+        self.report(logits, np.zeros(len(logits), np.int32), [0])
 
-    def sample(self, logits: jax.Array, rows: Sequence[Row]) -> list[int]:
-        size, params = len(logits), [row.request.params for row in rows]
-        if any(_is_penalized(row.request) for row in rows):
+    def sample(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
+        special = [request for request, _ in rows if not request.plain]
+        if any(request.constraint for request in special):
+            logits = self._restrict(logits, rows)
+        if any(map(_is_penalized, special)):
             logits = self._penalize(logits, rows)
-        if not any(p.temperature > 0 for p in params):
-            return np.asarray(sampling.greedy(logits))[: len(rows)].tolist()
-        filters = Filters(
-            column([min(p.temperature, 1e30) for p in params], size, np.float32),
-            column([p.top_p for p in params], size, np.float32, 1),
-            column([p.min_p for p in params], size, np.float32),
-            column([p.top_k if 0 < p.top_k < self._shape[1] else 0 for p in params], size, np.int32),
-            column([divmod(row.request.seed % 2**64, 2**32) for row in rows], size, np.uint32),
-            column([row.step for row in rows], size, np.uint32),
-        )
-        return np.asarray(sampling.sample(logits, filters))[: len(rows)].tolist()
+        filters = self._filters(rows, len(logits))
+        tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
+        if self.latest is not None:
+            slots = [request.rank * self._slots + request.slot for request, _ in rows]
+            padded = column(slots, len(logits), np.int32, len(self.latest))
+            self.latest = _remember(self._everywhere)(self.latest, padded, tokens)
+        return tokens
 
     def report(
-        self, logits: jax.Array, tokens: Sequence[int], counts: Sequence[int | None]
+        self, logits: jax.Array, tokens: Any, counts: Sequence[int | None]
+    ) -> Callable[[], list[Logprobs]]:
+        """A function that waits, and gives for each row its token's log-probability and those of the `count`
+        likeliest. Nothing for a `count` of None."""
+        many = any(count is not None and not 0 <= count <= sampling.REPORTED for count in counts)
+        results = tokens, sampling.report(logits, tokens), logits if many else None
+        return lambda: self._logprobs(counts, *jax.device_get(results))
+
+    def _logprobs(
+        self, counts: Sequence[int | None], tokens: np.ndarray, found: sampling.Report, logits: np.ndarray
     ) -> list[Logprobs]:
-        """For each row: its token's log-probability and those of the `count` likeliest. Empty for None."""
-        found = jax.device_get(sampling.report(logits, column(tokens, len(logits), np.int32)))
-        results: list[Logprobs] = [{} for _ in tokens]
-        for row, (token, count) in enumerate(zip(tokens, counts, strict=True)):
+        results: list[Logprobs] = [{} for _ in counts]
+        for row, (token, count) in enumerate(zip(tokens.tolist(), counts, strict=False)):
             if count is None or token < 0:
                 continue
             top, values = found.top_tokens[row], found.top_logprobs[row]
             if not 0 <= count <= sampling.REPORTED:
-                scores = np.asarray(logits)[row]
-                top = np.argsort(-scores, kind="stable")
-                values = scores[top] - scores[top[0]] + values[0]
+                top = np.argsort(-logits[row], kind="stable")
+                values = logits[row, top] - logits[row, top[0]] + values[0]
             entries = {token: (float(found.logprob[row]), int(found.rank[row]))}
             end = None if count < 0 else count
             for rank, (other, value) in enumerate(
@@ -92,11 +100,33 @@ class Sampler:
             results[row] = {key: Logprob(*entry, self._spell(key)) for key, entry in entries.items()}
         return results
 
+    def _filters(self, rows: Sequence[Row], size: int) -> Filters:
+        packed = b"".join([request.filters for request, _ in rows]).ljust(size * FILTERS.size, b"\0")
+        words = np.frombuffer(packed, np.uint32).reshape(size, -1)
+        temperature, top_p, min_p = words[:, :3].view(np.float32).T.copy()
+        top_k = np.where(words[:, 3] < self._shape[1], words[:, 3], 0).astype(np.int32)
+        steps = [len(request.tokens) - request.prompt_length + depth for request, depth in rows]
+        return Filters(
+            temperature, top_p, min_p, top_k, words[:, :3:-1].copy(), column(steps, size, np.uint32)
+        )
+
+    def _all_allowed(self, size: int) -> np.ndarray:
+        return np.full((size, -(-self._shape[1] // 32)), 2**32 - 1, np.uint32)
+
+    def _restrict(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
+        allowed = self._all_allowed(len(logits))
+        for index, (request, depth) in enumerate(rows):
+            if request.constraint and request.finish_reason is None:
+                try:
+                    allowed[index] = request.constraint.allowed(request.drafts[:depth])
+                except Error as error:
+                    request.fail(error)
+        return sampling.restrict(logits, allowed)
+
     def _penalize(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
-        size, (unused, vocab_size), params = len(logits), self._shape, [row.request.params for row in rows]
+        size, (unused, vocab_size), params = len(logits), self._shape, [request.params for request, _ in rows]
         if self._history is None:
-            everywhere = named(self._mesh, (), ())
-            shapes = (jax.ShapeDtypeStruct(self._shape, kind, sharding=everywhere) for kind in ("f4", "i4"))
+            shapes = (jax.ShapeDtypeStruct(self._shape, kind, sharding=self._everywhere) for kind in "fi")
             self._history = History(*map(allocate, shapes))
         slots = np.full(size, unused, np.int32)
         fresh, drafts = np.full((2, size, self._width), vocab_size, np.int32)
@@ -110,7 +140,7 @@ class Sampler:
             column([p.repetition_penalty for p in params], size, np.float32, 1),
             column([p.frequency_penalty for p in params], size, np.float32),
             column([p.presence_penalty for p in params], size, np.float32),
-            column([row.step < row.request.params.min_tokens for row in rows], size, bool),
+            column([r.generated + depth < r.params.min_tokens for r, depth in rows], size, bool),
             fresh,
             drafts,
         )
@@ -127,12 +157,18 @@ class Sampler:
         return []
 
 
+@functools.lru_cache(maxsize=16)
+def _remember(sharding: jax.sharding.Sharding) -> Callable[..., jax.Array]:
+    """Its result has one sharding, as another would compile the step anew."""
+
+    def remember(latest: jax.Array, slots: jax.Array, tokens: jax.Array) -> jax.Array:
+        return latest.at[slots].set(tokens, mode="drop")
+
+    return jax.jit(remember, out_shardings=sharding)
+
+
 def _is_penalized(request: Request) -> bool:
-    p = request.params
-    held = request.generated < p.min_tokens
-    return bool(
-        p.logit_bias or p.presence_penalty or p.frequency_penalty or p.repetition_penalty != 1 or held
-    )
+    return request.penalized or request.generated < request.params.min_tokens
 
 
 def _history(request: Request, vocab_size: int) -> History:

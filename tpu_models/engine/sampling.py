@@ -142,6 +142,13 @@ def install(history: History, slot: int, row: History) -> History:
     return History(*(table.at[slot].set(values) for table, values in zip(history, row, strict=True)))
 
 
+@jax.jit
+def restrict(logits_RV: jax.Array, allowed: jax.Array) -> jax.Array:
+    """`allowed` is `uint32[R, V / 32]`, with a bit for each token."""
+    bits = (allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return jnp.where(bits.reshape(len(bits), -1)[:, : logits_RV.shape[1]] != 0, logits_RV, -jnp.inf)
+
+
 class Report(NamedTuple):
     logprob: Any
     rank: Any

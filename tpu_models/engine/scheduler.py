@@ -4,7 +4,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,38 +15,20 @@ from weight_mapping.errors import Error
 NO_TOKEN = -1
 """Sampled from logits that are not finite."""
 
-
-class Work(NamedTuple):
-    """The positions from `start` to `end` of one request."""
-
-    request: Request
-    start: int
-    end: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end >= len(self.request.tokens)
-
-    @property
-    def drafted(self) -> int:
-        """How many of the positions are drafts."""
-        return max(0, self.end - len(self.request.tokens))
-
-    @property
-    def tokens(self) -> list[int]:
-        drafts = self.request.drafts[max(0, self.start - len(self.request.tokens)) : self.drafted]
-        return self.request.tokens[self.start : self.end] + drafts
+Work = tuple[Request, int, int]
+"""A request's positions from a start to an end. Past its tokens they are drafts, or one token that is still
+on the device. A named tuple would cost ten times as much to make and to unpack."""
 
 
 @dataclass(frozen=True)
 class StepPlan:
     work: Sequence[Work]
     tables: np.ndarray
-    """`[groups, slots + 1, pages]`. It is the scheduler's own, and valid until the plan is committed."""
+    """`[groups, slots + 1, pages]`. It is the scheduler's own, and valid until the scheduler advances."""
 
     @property
     def size(self) -> int:
-        return sum(end - start for _, start, end in self.work)
+        return sum([end - start for _, start, end in self.work])
 
 
 @dataclass
@@ -60,10 +41,21 @@ class StepResult:
 
 
 class Scheduler:
-    """First come, first served. When pages run out the newest request gives way, and later computes again."""
+    """First come, first served. When pages run out the newest request gives way, and later computes again.
 
-    def __init__(self, pages: PageTables, max_sequences: int, max_tokens: int, counts: Counter[str]) -> None:
-        self.pages, self.max_tokens = pages, max_tokens
+    A step is `schedule`, `advance` and `commit`. The commit may wait until after the next `schedule`, so
+    that the device need not wait for the host. These loops run for every request in every step.
+    """
+
+    def __init__(
+        self,
+        pages: PageTables,
+        max_sequences: int,
+        max_tokens: int,
+        counts: Counter[str],
+        max_adapters: int = 0,
+    ) -> None:
+        self.pages, self.max_tokens, self.max_adapters = pages, max_tokens, max_adapters
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}
         self.counts = counts
@@ -88,52 +80,74 @@ class Scheduler:
         work, budget, preemptions = [], self.max_tokens, self.counts["preemptions"]
         spare = budget - len(self.running)  # Drafts never take the place of another request's token.
         for request in list(self.running):
-            drafts = min(len(request.drafts), spare)
-            end, spare = min(len(request.tokens) + drafts, request.computed + budget), spare - drafts
-            while request in self.running and not self.pages.grow(request, end):
+            start, end = request.computed, len(request.tokens)
+            if start == end:  # Its next token is on the device, and needs no step if it is the last.
+                end += end + 1 < request.max_length
+            elif request.drafts:
+                drafts = min(len(request.drafts), spare)
+                end, spare = end + drafts, spare - drafts
+            if end > start + budget:
+                end = start + budget
+            while end > request.room and request.slot >= 0 and not self.pages.grow(request, end):
                 self._preempt(next(reversed(self.running)))
-            if request in self.running and end > request.computed:
-                work.append(Work(request, request.computed, end))
-                budget -= end - request.computed
+            if request.slot >= 0 and end > start:
+                work.append((request, start, end))
+                budget -= end - start
         while self.waiting and self._slots and budget and preemptions == self.counts["preemptions"]:
             request = next(iter(self.waiting))
             if not self._admit(request, budget, work):
                 break
             end = min(len(request.tokens), request.computed + budget)
-            work.append(Work(request, request.computed, end))
+            work.append((request, request.computed, end))
             budget -= end - request.computed
         return StepPlan(work, self.pages.tables)
 
+    def advance(self, plan: StepPlan) -> None:
+        """The device has the plan. It runs steps in order, so later ones may count on these pages."""
+        for request, _, end in plan.work:
+            if request.slot >= 0:
+                request.computed = min(end, len(request.tokens)) if request.drafts else end
+                if request.computed >= request.due:
+                    self.pages.advance(request)
+
     def commit(self, plan: StepPlan, result: StepResult) -> None:
-        for work in plan.work:
-            request = work.request
-            request.computed = work.end
+        generated = 0
+        for request, _, end in plan.work:
             if request.prompt_logprobs is not None:
                 request.prompt_logprobs += result.prompt_logprobs.get(request, ())
-            if request in result.tokens:
-                self._append(work, result)
-            self.pages.advance(request)
+            if tokens := result.tokens.get(request):
+                if request.plain and not request.drafts and tokens[0] != NO_TOKEN:
+                    request.append(tokens[0])
+                    generated += 1
+                else:
+                    self._append(request, end - len(request.tokens), tokens, result.logprobs.get(request, ()))
+                if result.drafts:
+                    room = max(0, request.max_length - len(request.tokens) - 1)
+                    request.drafts = result.drafts.get(request, [])[:room]
             if request.finish_reason is not None:
                 self.remove(request)
+        self.counts["generated_tokens"] += generated
 
-    def _append(self, work: Work, result: StepResult) -> None:
-        request, tokens = work.request, result.tokens[work.request]
-        if drafted := work.drafted:
-            self.counts.update(verifications=1, drafted_tokens=drafted, accepted_tokens=len(tokens) - 1)
-        for token, logprobs in zip_longest(tokens, result.logprobs.get(request, ())):
+    def _append(self, request: Request, drafted: int, tokens: list[int], reports: Sequence[Logprobs]) -> None:
+        for token, logprobs in zip_longest(tokens, reports):
             if request.finish_reason is None and token == NO_TOKEN:
                 request.fail(Error(_NO_TOKEN_MESSAGE))
             elif request.finish_reason is None:
                 request.append(token, logprobs)
                 self.counts["generated_tokens"] += 1
-        # What was computed for rejected drafts is written over later.
-        request.computed = len(request.tokens) - (request.error is None)
-        request.drafts = result.drafts.get(request, [])[
-            : max(0, request.max_length - len(request.tokens) - 1)
-        ]
+        request.drafts = []
+        if drafted:
+            self.counts.update(verifications=1, drafted_tokens=drafted, accepted_tokens=len(tokens) - 1)
+            # What was computed for rejected drafts is written over later.
+            request.computed = len(request.tokens) - (request.error is None)
+            self.pages.advance(request)
 
     def _admit(self, request: Request, budget: int, work: Sequence[Work]) -> bool:
         pages, length = self.pages, len(request.tokens)
+        if request.adapter:
+            adapters = {request.adapter, *(other.adapter for other in self.running if other.adapter)}
+            if len(adapters) > self.max_adapters:
+                return False
         # The last token is always computed, since its logits are needed.
         limit = request.unscored.start if request.unscored else length - 1
         cached = pages.cached_prefix(request, limit)
@@ -160,9 +174,9 @@ class Scheduler:
             self.pages.caching
             and end <= limit
             and any(
-                other.start < end <= min(other.end, self.pages.named(other.request))
-                and self.pages.hashes(other.request, end)[page] == request.hashes[page]
-                for other in work
+                first < end <= min(last, self.pages.named(other))
+                and self.pages.hashes(other, end)[page] == request.hashes[page]
+                for other, first, last in work
             )
         )
 

@@ -9,7 +9,6 @@ from tpu_models.engine.llm import LLM
 from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.prompts import checked_tokens
 from tpu_models.engine.requests import Request
-from tpu_models.engine.scheduler import StepResult
 from weight_mapping.errors import Error
 
 
@@ -28,9 +27,9 @@ def log_probs(llm: LLM, token_ids: Sequence[int]) -> np.ndarray:
         scheduler.add(request)
         while request.computed < length:
             plans = [each.schedule() for each in engine.schedulers]
-            hidden, _, ((_, work),) = runner.forward(plans)
-            for logits, positions in runner.logits(hidden, list(enumerate(range(work.start, work.end)))):
+            hidden, _, ((_, (_, start, end)),), _ = runner.forward(plans)
+            for logits, positions in runner.logits(hidden, list(enumerate(range(start, end)))):
                 result[positions] = log_softmax(np.asarray(logits)[: len(positions)], axis=-1)
-            scheduler.commit(plans[0], StepResult())
+            scheduler.advance(plans[0])
         scheduler.remove(request)
     return result

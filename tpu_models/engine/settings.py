@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -23,6 +24,8 @@ _MOST = {
     "max_num_batched_tokens": 2**20,
     "block_size": 2**12,
     "num_blocks": 2**26,
+    "max_lora_rank": 2**10,
+    "max_loras": 2**8,
 }
 
 
@@ -38,6 +41,11 @@ class Settings:
     """Pages for each layer. Layers that need fewer leave theirs to the others."""
     kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
+    max_lora_rank: int = 0
+    """Zero for an engine without slots for adapters."""
+    max_loras: int = 4
+    overlap: bool = False
+    """Whether a step starts before the host has read the tokens of the one before."""
     max_drafts: int = 0
     lookahead: int = 0
     """Positions that a draft model writes beyond a step."""
@@ -65,6 +73,7 @@ class Settings:
             max_num_batched_tokens=tokens,
             max_num_seqs=min(self.max_num_seqs or (64 if platform == "cpu" else 256), tokens),
             block_size=self.block_size or (256 if platform == "tpu" else 16),
+            overlap=platform != "cpu" or bool(os.environ.get("OVERLAP")),
             kv_cache_dtype=dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype,
         )
 
@@ -92,7 +101,10 @@ class Settings:
             )
         if longest < length:
             _log.warning("The cache limits a sequence to %d tokens, of the model's %d.", longest, length)
-        return replace(self, max_model_len=longest, num_blocks=blocks)
+        # Drafting needs the tokens on the host.
+        return replace(
+            self, max_model_len=longest, num_blocks=blocks, overlap=self.overlap and not self.max_drafts
+        )
 
 
 def context_of(config: DecoderConfig) -> int:

@@ -16,6 +16,9 @@ from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.passes import PagedPass
 from tpu_models.sharding import constrain, named
 
+AWAITED = -2
+"""In a batch, `AWAITED - slot` stands for the token that the slot sampled last."""
+
 
 class Batch(NamedTuple):
     """A step's tokens, padded to a bucket. See `Ragged` for the rest; there is one table for each group.
@@ -32,6 +35,10 @@ class Batch(NamedTuple):
     tables: Sequence[Any]
     features: Any = None
     """`[T, D]` from an encoder, for the rows whose token is -1."""
+    latest: Any = None
+    """The token that each slot sampled last, which the host may not have seen yet."""
+    adapters: Any = None
+    """A `Selection` of adapters, if any row has one."""
 
 
 class Programs(NamedTuple):
@@ -56,9 +63,14 @@ def programs(
     def forward(weights: list[Any], pools: list[Pages], batch: Batch) -> tuple[Any, list[Pages]]:
         model = jax.tree.unflatten(structure, weights)
         pass_ = paged_pass(batch, backend, mesh, pools, layout)
-        x = model.embed(jnp.maximum(batch.tokens, 0))
+        tokens = batch.tokens
+        if batch.latest is not None:
+            tokens = jnp.where(tokens <= AWAITED, batch.latest[jnp.maximum(AWAITED - tokens, 0)], tokens)
+        if batch.adapters is not None:
+            batch.adapters.attach(model)
+        x = model.embed(jnp.maximum(tokens, 0))
         if batch.features is not None:
-            x = jnp.where(batch.tokens[:, None] < 0, batch.features.astype(x.dtype), x)
+            x = jnp.where(batch.tokens[:, None] == -1, batch.features.astype(x.dtype), x)
         hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)
         tapped = jnp.concatenate([pass_.streams[layer] for layer in taps], axis=-1) if taps else None
         return jax.tree.map(lambda x: constrain(x, ("batch",)), (hidden, tapped)), pass_.pools

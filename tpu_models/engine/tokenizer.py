@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_models.checkpoints.corpus import has_tokenizer, tokenizer_in
+from tpu_models.engine.detokenizer import Pieces
 from weight_mapping.errors import InputError
 from weight_mapping.files import read_json
 
@@ -21,7 +22,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path | None) -> None:
         self.exists = folder is not None and has_tokenizer(folder)
-        self.spell = functools.cache(self._spell)
+        self.spell, self.decoder = functools.cache(self._spell), functools.cache(self._decoder)
         self._wants_parts = functools.lru_cache(16)(self._probe)
         if folder and self.exists:
             pool = ThreadPoolExecutor(1)
@@ -58,22 +59,32 @@ class Tokenizer:
         # Text that a template has written may begin with BOS already.
         return tokens[1:] if special and tokens[:2] == [self.loaded.bos_token_id] * 2 else tokens
 
-    def decoder(self, skip_special_tokens: bool) -> Callable[[list[int]], str]:
-        fast = getattr(self.loaded, "backend_tokenizer", self.loaded)
-        return functools.partial(fast.decode, skip_special_tokens=skip_special_tokens)
-
-    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        import jinja2
-
-        if not (options.get("chat_template") or self.loaded.chat_template):
+    def template(self, given: str | None, tools: list[Any] | None = None) -> str:
+        """The text of the given template, or of the model's own. Some have another for tools."""
+        if not (given or self.loaded.chat_template):
             raise InputError(
                 "This model has no chat template. Use `generate` (--raw), or pass `chat_template=`."
             )
+        if not isinstance(given, str | None):
+            raise InputError(f"`chat_template` is a string, not {given!r:.80}.")
         try:
-            if self._wants_parts(options.get("chat_template")):
+            return self.loaded.get_chat_template(given or None, tools or None)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+
+    def render(
+        self, messages: list[dict[str, Any]], /, chat_template: str | None = None, **options: Any
+    ) -> str:
+        import jinja2
+
+        template = self.template(chat_template)
+        try:
+            if self._wants_parts(template):
                 messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
-            return self.loaded.apply_chat_template(messages, tokenize=False, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            return self.loaded.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
             raise InputError(f"The chat template refused the conversation: {error}") from None
 
     def special_id(self, token: str) -> int | None:
@@ -90,7 +101,7 @@ class Tokenizer:
     def _added(self) -> dict[str, int]:
         return self.loaded.get_added_vocab()
 
-    def _probe(self, template: str | None) -> bool:
+    def _probe(self, template: str) -> bool:
         """Whether the template reads only lists of parts. Such a one drops a string in silence."""
         import jinja2
 
@@ -103,6 +114,11 @@ class Tokenizer:
             return False
 
         return not shows(_PROBE) and shows(_as_parts(_PROBE))
+
+    def _decoder(self, skip_special_tokens: bool) -> Callable[[list[int]], str]:
+        fast = getattr(self.loaded, "backend_tokenizer", self.loaded)
+        decode = functools.partial(fast.decode, skip_special_tokens=skip_special_tokens)
+        return Pieces(decode) if type(getattr(fast, "decoder", None)).__name__ == "ByteLevel" else decode
 
     def _spell(self, token: int) -> str | None:
         return self.decoder(False)([token]) if self.exists else None

@@ -43,6 +43,22 @@ def snapshot(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
     return prepare(jax.tree.map(lambda leaf: leaf, model), backend, mesh)
 
 
+def check_successor(old: CausalLM, new: Any) -> None:
+    """The pages, the tokenizer and the image processor stay, so only the weights may differ."""
+    if not isinstance(new, CausalLM):
+        raise ConfigError(f"This takes a model that `load` returned, not a {type(new).__name__}.")
+    before, after = (vars(model.config) | {"towers": _towers(model)} for model in (old, new))
+    if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+        raise ConfigError(
+            f"The model is not the engine's: its `{changed[0]}` is {after.get(changed[0])!r:.80}, and the "
+            f"engine's is {before.get(changed[0])!r:.80}."
+        )
+
+
+def _towers(model: CausalLM) -> list[str]:
+    return [name for name in model.towers if getattr(model, name, None) is not None]
+
+
 def prepare(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
     """Turn a model into its serving form, in place."""
     for _, module in list(nnx.iter_modules(model)):

@@ -18,7 +18,7 @@ from tpu_models.cache import Full
 from tpu_models.engine.batches import Buckets, assemble, bucket
 from tpu_models.engine.pages import Layout
 from tpu_models.engine.sampling import greedy
-from tpu_models.engine.scheduler import StepPlan, Work
+from tpu_models.engine.scheduler import StepPlan
 from tpu_models.engine.settings import Settings
 from tpu_models.engine.speculation.proposer import Proposer, Tokens
 from tpu_models.engine.step import Batch, abstract_pools, paged_pass, take_rows, without_layers
@@ -90,6 +90,7 @@ class EagleProposer(Proposer):
         self, target: CausalLM, draft: Eagle3, backend: Backend, mesh: Mesh | None, most: int
     ) -> None:
         self.taps, self._backend, self._mesh = draft.taps, backend, mesh
+        self._draft, self._most = draft, most
         groups = Layout.of(target.cache_specs).groups
         if not any(spec.reach == Full() for spec in groups):
             groups += (replace(draft.cache_specs[0], reach=Full()),)
@@ -97,9 +98,12 @@ class EagleProposer(Proposer):
         self._layout = Layout(
             groups, draft.cache_specs, tuple((table, n) for n in range(len(draft.cache_specs)))
         )
-        self.weights = without_layers(target) + jax.tree.leaves(draft)
-        structure = jax.tree.structure((target, draft))
-        self.programs = draft_programs(structure, backend, self._layout, mesh, most)
+        self.follow(target)
+
+    def follow(self, target: CausalLM) -> None:
+        self.weights = without_layers(target) + jax.tree.leaves(self._draft)
+        structure = jax.tree.structure((target, self._draft))
+        self.programs = draft_programs(structure, self._backend, self._layout, self._mesh, self._most)
 
     def layout(self, target: Layout) -> Layout:
         return replace(target, groups=self._layout.groups)
@@ -134,7 +138,7 @@ class EagleProposer(Proposer):
         states, self._pools = self.programs.extend(self.weights, self._pools, batch, tapped)
         ends = {request: len(request.tokens) + len(sampled[request]) for request in last_rows}
         nexts = [
-            StepPlan([Work(r, ends[r] - 1, ends[r]) for r, _, _ in plan.work if r in ends], plan.tables)
+            StepPlan([(r, ends[r] - 1, ends[r]) for r, _, _ in plan.work if r in ends], plan.tables)
             for plan in plans
         ]
         rows = bucket(self._buckets.tokens, max(plan.size for plan in nexts))
@@ -143,10 +147,10 @@ class EagleProposer(Proposer):
     def _chain(self, plans: Sequence[StepPlan], size: int, states: Any, last_rows: Any, count: int) -> Tokens:
         batch, placed = assemble(plans, size, self._settings.max_num_seqs)
         rows = np.full(len(batch.tokens), len(states), np.int32)
-        for row, work in placed:
-            rows[row] = last_rows[work.request]
+        for row, (request, _, _) in placed:
+            rows[row] = last_rows[request]
         tokens, self._pools = self.programs.chain(
             self.weights, self._pools, batch, take_rows(states, rows), count
         )
         guesses = np.asarray(tokens)[:count].T.tolist()
-        return {work.request: guesses[row] for row, work in placed}
+        return {request: guesses[row] for row, (request, _, _) in placed}

@@ -9,6 +9,7 @@ from tpu_models.engine.requests import Request
 from tpu_models.engine.scheduler import StepPlan
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Pages
+from tpu_models.layers.decoder import CausalLM
 
 Tokens = Mapping[Request, list[int]]
 
@@ -22,6 +23,9 @@ class Proposer:
     def layout(self, target: Layout) -> Layout:
         """The target's layout, with any page table that the proposer needs and the target lacks."""
         return target
+
+    def follow(self, target: CausalLM) -> None:
+        """Take what it shares with the target, whose weights are new."""
 
     def abstract_pools(self, count: int, settings: Settings) -> list[Pages]:
         return []

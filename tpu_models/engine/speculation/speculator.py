@@ -45,10 +45,8 @@ class Speculator:
         sampled = {request: tokens for request, tokens in result.tokens.items() if NO_TOKEN not in tokens}
         if not sampled:
             return self.proposer.propose(plans, tapped, sampled, 0)
-        outcomes = [
-            (each.drafted, len(sampled[each.request]) - 1) for each in work if each.request in sampled
-        ]
-        decoding = all(each.end - each.start == 1 + each.drafted for each in work)
+        outcomes = [(end - len(r.tokens), len(sampled[r]) - 1) for r, _, end in work if r in sampled]
+        decoding = all(start == len(request.tokens) - 1 for request, start, _ in work)
         drafted, accepted = map(sum, zip(*outcomes, strict=True))
         rejected = sum(taken < offered for offered, taken in outcomes)
         self._pace.verified(len(sampled), drafted, accepted, rejected, seconds if decoding else None)

@@ -12,7 +12,7 @@ import numpy as np
 from tpu_models.engine.llm import LLM
 from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
-from tpu_models.engine.step import programs
+from tpu_models.engine.runner import Computed
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.research.drafting.examples import LONGEST
 
@@ -23,10 +23,9 @@ class Recorder:
     """Takes over an engine, whose steps then also give the inputs of the layers in `taps`."""
 
     def __init__(self, llm: LLM, taps: tuple[int, ...]) -> None:
-        self.llm, runner = llm, llm._engine.runner
-        runner.programs = programs(runner.structure, runner.backend, runner.layout, runner.mesh, (0, *taps))
+        self.llm = llm
         self._states: dict[Request, dict[int, np.ndarray]] = defaultdict(dict)
-        self._forward, runner.forward = runner.forward, self._record  # type: ignore[method-assign]
+        llm._engine.runner.watch((0, *taps), self._record)
 
     def answers(
         self, jobs: Iterable[tuple[K, Any, SamplingParams]]
@@ -51,20 +50,17 @@ class Recorder:
                 held = list(itertools.takewhile(states.__contains__, range(last, last - LONGEST, -1)))
                 yield running.pop(request), request, np.stack([states[position] for position in held[::-1]])
 
-    def _record(self, *arguments: Any, **options: Any) -> Any:
-        computed = self._forward(*arguments, **options)
+    def _record(self, computed: Computed) -> None:
         hidden, tapped = np.asarray(computed.hidden), np.asarray(computed.tapped)
         for row, (request, start, end) in computed.placed:
             rows = np.concatenate([part[row : row + end - start] for part in (tapped, hidden)], axis=-1)
             states = rows.astype(jnp.bfloat16).reshape(end - start, -1, hidden.shape[-1])
             self._states[request].update(enumerate(states, start))
-        return computed
 
 
 def target_of(llm: LLM) -> CausalLM:
     """The engine's model, whose weights may be packed."""
-    runner = llm._engine.runner
-    return jax.tree.unflatten(runner.structure, runner.weights)
+    return llm._engine.runner.model
 
 
 def tables(target: CausalLM, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,91 @@
+"""The host's own work in a step, with a null model: `python benchmarks/host.py`.
+
+The step, the head and the sampler take their real arguments and compute nothing. The rest is the engine as it
+runs on an accelerator, with SmolLM2-360M's layers and tokenizer. Time is the CPU time of the driving thread.
+"""
+
+import argparse
+import statistics
+import time
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import tpu_models as tm
+from tpu_models.engine import sampling
+from tpu_models.engine.step import Programs
+
+CASES = {
+    "Top-p": ({"top_p": 0.9}, False),
+    "Top-p, with a stop string": ({"top_p": 0.9, "stop": "THE END"}, False),
+    "Top-p, streamed": ({"top_p": 0.9}, True),
+}
+
+
+def null_engine(requests: int, length: int) -> tm.LLM:
+    llm = tm.LLM(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        max_num_seqs=requests,
+        max_num_batched_tokens=max(2048, requests),
+        block_size=256,
+        num_blocks=requests * -(-length // 256),
+    )
+
+    def forward(weights: Any, pools: Any, batch: Any) -> Any:
+        return (jnp.zeros((len(batch.tokens), 1)), None), pools
+
+    def head(weights: Any, hidden: jax.Array) -> jax.Array:
+        return hidden
+
+    def sample(logits: jax.Array, filters: sampling.Filters) -> jax.Array:
+        return (256 + (filters.seed[:, 1] + 7919 * filters.step) % 8000).astype(jnp.int32)
+
+    sampling.sample = jax.jit(sample, keep_unused=True)
+
+    runner = llm._engine.runner
+    runner.programs = Programs(jax.jit(forward, donate_argnums=1, keep_unused=True), jax.jit(head))
+    runner.settings = replace(runner.settings, overlap=True)
+    llm._engine._restart()
+    return llm
+
+
+def step_time(llm: tm.LLM, count: int, context: int, steps: int, settings: Any, streamed: bool) -> float:
+    """The mean, which includes the steps in which pages fill up."""
+    engine, rng = llm._engine, np.random.default_rng()
+    params = tm.SamplingParams(max_tokens=None, ignore_eos=True, **settings)
+    prompts = [rng.integers(256, 8000, context + rng.integers(256)) for _ in range(count)]
+    requests = [llm._requests(prompt, params)[0] for prompt in prompts]
+    engine.add(requests)
+    while not all(request.generated > 2 for request in requests):
+        engine.step()
+    [request.take_output() for request in requests]
+    start = time.thread_time()
+    for _ in range(steps):
+        engine.step()
+        if streamed:
+            [request.take_output() for request in requests]
+    seconds = time.thread_time() - start
+    assert llm.stats()["running"] == count
+    engine.drop(requests)
+    return seconds / steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--context", type=int, default=64, help="the shortest prompt")
+    parser.add_argument("--steps", type=int, default=100)
+    arguments = parser.parse_args()
+    count, context, steps = arguments.requests, arguments.context, arguments.steps
+    llm = null_engine(count, context + 256 + steps + count * (context + 256) // 1024 + 8)
+    print("| Requests | Milliseconds a step |\n| --- | --- |")
+    for name, case in CASES.items():
+        seconds = statistics.median(step_time(llm, count, context, steps, *case) for _ in range(3))
+        print(f"| {name} | {seconds * 1000:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""Adapters held beside the model's weights, unmerged, so that each row of a step can have its own."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from tpu_models.checkpoints.adapters import linears
+from tpu_models.engine.adapter import Adapter
+from tpu_models.engine.batches import Placed
+from tpu_models.engine.settings import Settings
+from tpu_models.engine.step import Batch
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.linear import Linear
+from tpu_models.layers.params import axes_of
+from tpu_models.sharding import named
+from weight_mapping.errors import ConfigError
+
+Factors = dict[str, tuple[Any, Any]]
+"""By a layer's path: `a [slots, rank, in]` and `b [slots, rank, out]`."""
+
+
+class _Mixture(nnx.Module):
+    """What a `Linear` takes for its `lora`. Every slot is computed for every row, which costs less than
+    gathering an adapter for each."""
+
+    def __init__(self, a: jax.Array, b: jax.Array, chosen_T: jax.Array, own: nnx.Module | None) -> None:
+        self.a, self.b, self.chosen_T, self.own = nnx.data(a), nnx.data(b), nnx.data(chosen_T), nnx.data(own)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        low = jnp.einsum("t...i,sri->t...sr", x.astype(self.a.dtype), self.a)
+        mine = self.chosen_T.reshape(-1, *[1] * x.ndim) == jnp.arange(len(self.a))[:, None]
+        y = jnp.einsum("...sr,sro->...o", jnp.where(mine, low, 0), self.b, preferred_element_type=jnp.float32)
+        return y if self.own is None else y + self.own(x)
+
+
+class Selection(NamedTuple):
+    factors: Factors
+    chosen: Any
+    """The slot of each row, or -1."""
+
+    def attach(self, model: CausalLM) -> None:
+        """To the step's own copy of the model."""
+        for path, layer in _linears(model).items():
+            layer.lora = _Mixture(*self.factors[path], self.chosen, layer.lora)
+
+
+class Slots:
+    """A step without adapters runs the plain program, and costs nothing more."""
+
+    def __init__(self, model: CausalLM, settings: Settings, ranks: int, mesh: Mesh | None) -> None:
+        self._count, self._rank = settings.max_loras * ranks, settings.max_lora_rank
+        dtype = model.embed_tokens.dtype
+
+        def like(axis: str | None, width: int) -> jax.ShapeDtypeStruct:
+            shape = (self._count, self._rank, width)
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=named(mesh, (None, None, axis), shape))
+
+        self._like: Factors = {
+            path: tuple(map(like, axes_of(layer.weight)[::-1], layer.weight.get_value().shape[::-1]))
+            for path, layer in _linears(model).items()
+        }
+        self._held: OrderedDict[Adapter, int] = OrderedDict()
+        self.reset()
+
+    def reset(self) -> None:
+        self._held.clear()
+        self._factors: Factors = jax.tree.map(
+            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self._like
+        )
+
+    def adapter(self, found: Mapping[str, tuple[np.ndarray, np.ndarray, float]]) -> Adapter:
+        """From each layer's `a`, `b` and scale, if the slots can hold them."""
+        for path, (a, _, _) in found.items():
+            if path not in self._like:
+                raise ConfigError(
+                    f"The engine has no slot for an adapter on `{path}`. Put it on the model with "
+                    "`load_lora`, and give that to `LLM` or `update_weights`."
+                )
+            if len(a) > self._rank:
+                raise ConfigError(f"The adapter has rank {len(a)}, and `max_lora_rank` is {self._rank}.")
+        return Adapter.of(
+            {path: (a.astype("f4"), b.astype("f4") * scale) for path, (a, b, scale) in found.items()}
+        )
+
+    def fill(self, batch: Batch, placed: Placed) -> Batch:
+        """The batch with its requests' adapters, which take the slots that have been unused the longest."""
+        spans = [(row, end - start, r.adapter) for row, (r, start, end) in placed if r.adapter]
+        if not spans:
+            return batch
+        wanted = dict.fromkeys(adapter for _, _, adapter in spans)
+        for adapter in sorted(wanted, key=lambda each: each not in self._held):
+            if adapter not in self._held:
+                full = len(self._held) == self._count
+                self._held[adapter] = self._held.popitem(last=False)[1] if full else len(self._held)
+                self._install(self._held[adapter], adapter.factors)
+            self._held.move_to_end(adapter)
+        chosen = np.full(len(batch.tokens), -1, np.int32)
+        for row, count, adapter in spans:
+            chosen[row : row + count] = self._held[adapter]
+        return batch._replace(adapters=Selection(self._factors, chosen))
+
+    def blank(self, batch: Batch) -> Batch:
+        """The batch in the shapes that it has with adapters."""
+        return batch._replace(adapters=Selection(self._factors, np.full(len(batch.tokens), -1, np.int32)))
+
+    def warmup(self) -> None:
+        if not self._held:
+            self._install(0, {})
+
+    def _install(self, slot: int, factors: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> None:
+        def padded(like: jax.ShapeDtypeStruct, values: np.ndarray | None) -> np.ndarray:
+            result = np.zeros(like.shape[1:], like.dtype)
+            if values is not None:
+                result[: len(values)] = values
+            return result
+
+        for path, held in self._factors.items():
+            a, b = factors.get(path, (None, None))
+            self._factors[path] = tuple(
+                _setter(like.sharding)(old, slot, padded(like, new))
+                for like, old, new in zip(self._like[path], held, (a, b if b is None else b.T), strict=True)
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _setter(sharding: jax.sharding.Sharding) -> Any:
+    return jax.jit(lambda old, slot, new: old.at[slot].set(new), out_shardings=sharding, donate_argnums=0)
+
+
+def _linears(model: CausalLM) -> dict[str, Linear]:
+    """Those of the decoder's layers."""
+    return {path: layer for path, layer in linears(model).items() if path.startswith("layers.")}
