@@ -1,9 +1,11 @@
 """`generate`, `chat`, `bench` and `verify`, through the command's own entry point."""
 
+import copy
 import io
 import json
 import logging
 import random
+import re
 import subprocess
 import sys
 
@@ -36,10 +38,10 @@ def flags():
     return ["--model", text_checkpoint(), "--max-tokens", 4, *sizes.split()]
 
 
-def answer(prompt):
+def answer(prompt, model=None):
     tokens = [BOS, *prompt.encode()]
     for _ in range(4):
-        tokens.append(reference_logits(text_reference(), [tokens])[0, -1].argmax())
+        tokens.append(reference_logits(model or text_reference(), [tokens])[0, -1].argmax())
     return byte_tokenizer().decode(tokens[-4:], skip_special_tokens=True)
 
 
@@ -75,6 +77,44 @@ def test_bench(run):
     status, out, _ = run("bench", *flags()[1:], "--repeats", 1, "--batch", 2, "--context", 9, "--json")
     speeds = json.loads(out)["tokens_per_second"]
     assert status == 0 and list(speeds) == ["prefill 95", "decode batch 2"] and min(speeds.values()) > 0
+
+
+def test_bench_writes_a_trace_that_names_the_layers(tmp_path):
+    options = [
+        *flags()[1:],
+        "--repeats",
+        1,
+        "--batch",
+        1,
+        "--prompt-tokens",
+        1,
+        "--profile",
+        tmp_path / "new",
+    ]
+    subprocess.run([sys.executable, "-m", "tpu_models", "bench", *map(str, options)], check=True)
+    (trace,) = tmp_path.rglob("*.xplane.pb")
+    assert re.search(rb"layers\.1/[\w()/]*self_attn/", trace.read_bytes())
+
+
+def test_generate_sizes_the_slots_for_its_adapter(run, tmp_path):
+    import peft
+    import torch
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=64, target_modules=["up_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(copy.deepcopy(text_reference()), config)
+    adapted.save_pretrained(tmp_path)
+    assert answer("Hi", adapted) != answer("Hi")
+    assert run("generate", "--raw", "Hi", "--lora", tmp_path, *flags())[:2] == (
+        0,
+        answer("Hi", adapted) + "\n",
+    )
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "tpu_models", "generate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Sampling:" in done.stdout and not re.search(r"\| +(jax|numpy|rich)\n", done.stderr)
 
 
 def test_verify_passes_and_finds_a_planted_fault(run, monkeypatch):

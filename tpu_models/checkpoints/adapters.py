@@ -91,6 +91,11 @@ def read_adapter(source: hub.Source, shapes: Mapping[str, tuple[int, ...]]) -> d
     return {paths[name]: _adapter(name, parts, shapes[paths[name]], config) for name, parts in layers.items()}
 
 
+def largest_rank(source: hub.Source) -> int:
+    shapes = [tensor.shape for name, tensor in _tensors(_locate(source)).items() if ".lora_A." in name]
+    return max((shape[0] for shape in shapes if shape), default=1)
+
+
 def write_adapter(folder: hub.Source, adapters: Mapping[str, Adapter], origin: Origin | None) -> None:
     """`adapters` holds lazy tensors by module path. An earlier adapter there is replaced."""
     named = {peft_name(path, origin): adapter for path, adapter in adapters.items()}

@@ -4,9 +4,10 @@ import importlib
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import tpu_models
 from tpu_models.cli.options import with_flag_groups
@@ -15,19 +16,45 @@ from weight_mapping.errors import Error
 _COMMANDS = (
     "generate",
     "chat",
+    "serve",
     "moderate",
     "convert",
     "inspect",
     "verify",
     "perplexity",
+    "eval",
     "train_draft",
     "plan",
     "bench",
 )
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Command(TyperCommand):
+    """Plain help, in sections. Importing what draws Typer's panels takes longer than all the rest."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[Any]] = {"Arguments": [], "Options": []}
+        for param in self.get_params(ctx):
+            if record := param.get_help_record(ctx):
+                title = getattr(param, "rich_help_panel", None) or f"{param.param_type_name.title()}s"
+                sections.setdefault(title, []).append(record)
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]},
+)
 for _name in _COMMANDS:
-    app.command()(with_flag_groups(getattr(importlib.import_module(f"{__name__}.{_name}"), _name)))
+    app.command(cls=_Command, context_settings={"ignore_unknown_options": _name == "eval"})(
+        with_flag_groups(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+    )
 
 
 def _show_version(asked: bool) -> None:

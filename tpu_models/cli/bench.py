@@ -2,11 +2,14 @@
 
 import json
 import statistics
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tpu_models.cli.options import DEFAULT_MODEL, EngineFlags, Source
+from weight_mapping.errors import InputError
 
 
 def bench(
@@ -24,6 +27,9 @@ def bench(
         str | None, typer.Option(help="A file of prompts to answer one by one: speculation needs real text.")
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs, after one that compiles.")] = 3,
+    profile: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Write a JAX trace of one more run to this folder.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False,
 ) -> None:
     """Prefill and decode speed on this machine: the median, in tokens a second."""
@@ -32,6 +38,8 @@ def bench(
     from tpu_models.cli.prompt_files import read_prompts
     from tpu_models.engine.timing import answer_speed, decode_speed, prefill_speed
 
+    if profile:
+        _prepare_trace(profile)
     llm = engine.open(model)
     length = prompt_tokens or min(512, llm.max_model_len - 1)
     tests = {f"prefill {length}": partial(prefill_speed, llm, length)}
@@ -44,6 +52,8 @@ def bench(
     speeds = {
         name: statistics.median([test() for _ in range(repeats + 1)][1:]) for name, test in tests.items()
     }
+    if profile:
+        _trace(tests, profile)
     stats = llm.stats()
     acceptance = {}
     if verifications := stats["verifications"]:
@@ -58,3 +68,26 @@ def bench(
         print(f"{name:<24}{speed:>10,.1f} tokens/s")
     for name, value in acceptance.items():
         print(f"{name:<24}{value:>10.2f}")
+
+
+def _prepare_trace(folder: Path) -> None:
+    import jax
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write a trace to {folder}: {error.strerror}.") from None
+    # Or a cached program would do, with the names that it had when it was compiled.
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
+
+
+def _trace(tests: Mapping[str, Callable[[], float]], folder: Path) -> None:
+    import jax
+
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # It would slow the host's part of a step several times.
+    with jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
+        for name, test in tests.items():
+            with jax.profiler.TraceAnnotation(name):
+                test()
+    typer.echo(f"The trace is in {folder}. Open it with `xprof {folder}`.", err=True)

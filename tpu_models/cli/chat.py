@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tpu_models.cli.generate import Images, Videos, check_files, opening, show, user_message
-from tpu_models.cli.options import DEFAULT_MODEL, EngineFlags, Model, SamplingFlags
+from tpu_models.cli.options import DEFAULT_MODEL, EngineFlags, Lora, Model, SamplingFlags
 from weight_mapping.errors import InputError
 
 
@@ -16,6 +16,7 @@ def chat(
     sampling: SamplingFlags,
     model: Model = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    lora: Lora = None,
     image: Images = None,
     video: Videos = None,
 ) -> None:
@@ -25,7 +26,7 @@ def chat(
 
     check_files(image, video)
     sampling.params()
-    llm, messages = engine.open(model), opening(system)
+    llm, messages = engine.open(model, [lora]), opening(system)
     llm._render([*messages, user_message("Hello", image, video)])  # Fails now if the model cannot chat.
     print("Ctrl-C stops an answer, /reset starts anew, and /exit or Ctrl-D leaves.", file=sys.stderr)
     while True:
@@ -41,10 +42,8 @@ def chat(
             files = (image, video) if messages == opening(system) else ()
             asked = [*messages, user_message(line, *files)]
             try:
-                messages = [
-                    *asked,
-                    {"role": "assistant", "content": show(llm.stream(asked, sampling.params(llm)))},
-                ]
+                answer = show(llm.stream(asked, sampling.params(llm), lora=lora))
+                messages = [*asked, {"role": "assistant", "content": answer}]
             except KeyboardInterrupt:
                 print("(Stopped. That turn is forgotten.)", file=sys.stderr)
             except InputError as error:

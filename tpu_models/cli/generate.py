@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tpu_models.cli.options import DEFAULT_MODEL, EngineFlags, Model, SamplingFlags
+from tpu_models.cli.options import DEFAULT_MODEL, EngineFlags, Lora, Model, SamplingFlags
 from weight_mapping.errors import InputError
 
 Images = Annotated[list[str] | None, typer.Option("--image", help="An image's file. May be repeated.")]
@@ -24,6 +24,7 @@ def generate(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    lora: Lora = None,
     image: Images = None,
     video: Videos = None,
 ) -> None:
@@ -43,7 +44,7 @@ def generate(
         )
     check_files(image, video)
     sampling.params()
-    llm = engine.open(model)
+    llm = engine.open(model, [lora])
     if (
         not raw
         and any(isinstance(each, str) for each in given)
@@ -61,9 +62,9 @@ def generate(
         return llm._render(each, add_generation_prompt=True) if isinstance(each, list) else each
 
     if prompts is None:
-        show(llm.stream(prepared(given[0]), sampling.params(llm)))
+        show(llm.stream(prepared(given[0]), sampling.params(llm), lora=lora))
         return
-    results = llm.generate([prepared(each) for each in given], sampling.params(llm), use_tqdm=True)
+    results = llm.generate([prepared(each) for each in given], sampling.params(llm), lora=lora, use_tqdm=True)
     for each, result in zip(given, results, strict=True):
         (output,) = result.outputs
         record = each if isinstance(each, dict) else {"prompt" if isinstance(each, str) else "messages": each}

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +20,7 @@ _SOURCE = "A hub id, a Hugging Face folder or a folder that `convert` wrote."
 
 Source = Annotated[str, typer.Argument(help=_SOURCE)]
 Model = Annotated[str, typer.Option("--model", "-m", help=_SOURCE)]
+Lora = Annotated[str | None, typer.Option(help="A LoRA adapter's folder or hub id.")]
 
 
 def _flag(panel: str) -> Callable[..., Any]:
@@ -62,9 +63,13 @@ class EngineFlags:
     )
     backend: Annotated[str, _engine("auto, or xla for no native kernels.")] = "auto"
 
-    def open(self, source: str, **changes: Any) -> "LLM":
+    def open(self, source: str, adapters: Iterable[str | None] = (), **changes: Any) -> "LLM":
+        """With slots that fit these adapters, unless a flag sizes them."""
+        from tpu_models.checkpoints.adapters import largest_rank
         from tpu_models.engine.llm import LLM
 
+        if self.max_lora_rank is None:
+            changes["max_lora_rank"] = max(map(largest_rank, filter(None, adapters)), default=None)
         parsed = {"mesh": parse_mesh(self.mesh), "mm_processor_kwargs": parse_json(self.mm_processor_kwargs)}
         parsed["speculative_config"] = _speculation(self.speculative_config)
         return LLM(source, **asdict(self) | parsed | changes)
