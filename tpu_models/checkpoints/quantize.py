@@ -20,6 +20,7 @@ from quantization.report import Match, Report, summarize
 from quantization.rounding import Scheme
 from quantization.rules import DENSE_OPS, GROUPED_OPS, Rule
 from quantization.tensor import INT8, Activations, QuantizedTensor, Stored, Weight
+from tpu_models.checkpoints import variables
 from tpu_models.layers.linear import Embedding, GroupedLinear, Matrix
 from tpu_models.layers.params import Frozen, Quantized, Spec
 from weight_mapping.arrays import extent, materialize
@@ -32,7 +33,7 @@ Weights = Mapping[str, Weight]
 
 def matrices(model: nnx.Module) -> dict[str, Matrix]:
     """The layers that can be quantized, by dotted path."""
-    return {path: module for path, module in _modules(model).items() if isinstance(module, Matrix)}
+    return {path: module for path, module in variables.modules(model).items() if isinstance(module, Matrix)}
 
 
 def imitate(
@@ -159,13 +160,9 @@ def exportable(model: nnx.Module, weights: Weights) -> tuple[dict[str, Weight], 
     return result, keeps_format
 
 
-def _modules(model: nnx.Module) -> dict[str, nnx.Module]:
-    return {".".join(map(str, path)): module for path, module in nnx.iter_modules(model)}
-
-
 def _assign(model: nnx.Module, recipe: recipes.Recipe) -> list[list[str]]:
     """The layers that each rule decides."""
-    modules = _modules(model)
+    modules = variables.modules(model)
     ops = {
         path: GROUPED_OPS if isinstance(module, GroupedLinear) else DENSE_OPS
         for path, module in modules.items()
