@@ -380,8 +380,6 @@ class LLM:
         reply = reply or Reply()
         params = reply.steer(params, tokenizer, self._grammars)
         constraint = self._grammars.constraints(params, ends)
-        decodes = tokenizer.exists or params.stop
-        parsers = [reply.parser(tokens, params, tokenizer) if decodes else None for _ in range(params.n)]
         return [
             Request(
                 tokens,
@@ -392,10 +390,9 @@ class LLM:
                 index=index,
                 attachments=attachments,
                 constraint=constraint(),
-                detokenizer=parser,
-                parse=parser.parse if parser else None,
+                **reply.reading(tokens, params, tokenizer),
             )
-            for index, parser in enumerate(parsers)
+            for index in range(params.n)
         ]
 
 

@@ -56,6 +56,8 @@ class StructuredOutputsParams:
     """In llguidance's dialect of Lark."""
 
     def __post_init__(self) -> None:
+        if hasattr(self.json, "model_json_schema"):
+            self.json = self.json.model_json_schema()
         given = [name for name, value in vars(self).items() if value is not None and value is not False]
         if len(given) != 1:
             raise ConfigError(

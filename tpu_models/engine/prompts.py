@@ -72,11 +72,16 @@ def checked_conversation(
     return [_checked_message(message, media, join) for message in messages], media
 
 
+def text_of(content: Any) -> str:
+    """Of a checked message."""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
 def _checked_message(message: Any, media: dict[str, list[Any]], join: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"A message needs a `role`: {message!r:.80}.")
     content = message.get("content")
-    if content is None and message.get("tool_calls"):
+    if content is None and (message.get("tool_calls") or message.get("reasoning_content")):
         content = ""
     if isinstance(content, list | tuple):
         content = [_checked_part(part, media) for part in content]
