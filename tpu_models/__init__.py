@@ -15,7 +15,11 @@ if TYPE_CHECKING:
     from tpu_models.engine.params import SamplingParams, StructuredOutputsParams
     from tpu_models.models import register
     from tpu_models.models.architecture import Architecture
+    from tpu_models.research.evaluation import harness_model
+    from tpu_models.research.inspecting import capture, intervene
     from tpu_models.research.lora import add_lora, load_lora, merge_lora, save_lora
+    from tpu_models.research.packing import pack
+    from tpu_models.research.training import log_probs, loss
     from weight_mapping.errors import Error
 
 __all__ = [
@@ -25,10 +29,16 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
     "add_lora",
+    "capture",
     "count_parameters",
+    "harness_model",
+    "intervene",
     "load",
     "load_lora",
+    "log_probs",
+    "loss",
     "merge_lora",
+    "pack",
     "register",
     "save",
     "save_lora",
@@ -43,10 +53,16 @@ _HOMES = {
     "SamplingParams": "tpu_models.engine.params",
     "StructuredOutputsParams": "tpu_models.engine.params",
     "add_lora": "tpu_models.research.lora",
+    "capture": "tpu_models.research.inspecting",
     "count_parameters": "tpu_models.checkpoints.variables",
+    "harness_model": "tpu_models.research.evaluation",
+    "intervene": "tpu_models.research.inspecting",
     "load": "tpu_models.checkpoints.loading",
     "load_lora": "tpu_models.research.lora",
+    "log_probs": "tpu_models.research.training",
+    "loss": "tpu_models.research.training",
     "merge_lora": "tpu_models.research.lora",
+    "pack": "tpu_models.research.packing",
     "register": "tpu_models.models",
     "save": "tpu_models.checkpoints.saving",
     "save_lora": "tpu_models.research.lora",

@@ -5,16 +5,26 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+try:
+    from qwix._src.interception import disable_interceptions
+except ImportError:  # The name is private. Without it, only quantization-aware training suffers.
+    disable_interceptions = lambda function: function  # noqa: E731
+
 MASKED = -1e30
 """A score that the softmax turns to zero. Finite, so that a row with nothing to see gives no NaN."""
 
 _QUERY_TILE = 512
 
 
-def einsum(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def quantizable_einsum(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """Accumulates in float32, and keeps float32 inputs whole where an accelerator would round them."""
     precision = "highest" if a.dtype == b.dtype == jnp.float32 else None
-    return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32, precision=precision)
+    product = jnp.einsum(equation, a, b, preferred_element_type=jnp.float32, precision=precision)
+    return product.astype(jnp.float32)  # Qwix's stand-in ignores the preferred type.
+
+
+einsum = disable_interceptions(quantizable_einsum)
+"""Hidden from Qwix, whose rules thus reach only what a recipe can, and never a kernel's cached trace."""
 
 
 @partial(jax.jit, static_argnames="scale")

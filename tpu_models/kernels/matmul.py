@@ -10,7 +10,7 @@ import qwix
 from quantization import ops
 from quantization.tensor import Activations
 from tpu_models.kernels.base import Packed
-from tpu_models.kernels.dense import einsum
+from tpu_models.kernels.dense import einsum, quantizable_einsum
 from tpu_models.kernels.grouped import tiled_grouped_matmul
 
 
@@ -20,7 +20,7 @@ def matmul(x: jax.Array, weight: Any, activations: Activations | None = None) ->
         return weight.matmuls(x, [weight])[0]
     if isinstance(weight, qwix.QArray):
         return ops.matmul(x, weight, activations)
-    return einsum("...i,oi->...o", x, weight)
+    return quantizable_einsum("...i,oi->...o", x, weight)
 
 
 def fusable(weights: Sequence[Any]) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from tpu_models.cache import CacheSpec
+from tpu_models.layers import summary
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.linear import Embedding, Linear
 from tpu_models.layers.norm import RMSNorm
@@ -30,8 +31,10 @@ class Block(nnx.Module):
         setattr(self, mlp_name, mlp)
 
     def __call__(self, x: jax.Array, pass_: Pass) -> jax.Array:
-        x = x + self.self_attn(self.input_layernorm(x), pass_)
-        return x + getattr(self, self.mlp_name)(self.post_attention_layernorm(x), pass_.live)
+        with jax.named_scope("self_attn"):
+            x = x + self.self_attn(self.input_layernorm(x), pass_)
+        with jax.named_scope(self.mlp_name):
+            return x + getattr(self, self.mlp_name)(self.post_attention_layernorm(x), pass_.live)
 
 
 class CausalLM(nnx.Module):
@@ -55,19 +58,22 @@ class CausalLM(nnx.Module):
         *,
         position_ids: Any = None,
         segment_ids: Any = None,
+        remat: bool = False,
         **others: Any,
     ) -> jax.Array:
         """Float32 logits `[B, T, vocab]` for integer tokens `[B, T]`.
 
         `attention_mask` is zero at padding. Tokens with different `segment_ids` do not see each other, which
         packs several sequences in a row. Token types are accepted because processors return them.
+        With `remat`, a gradient keeps only each layer's input, and computes the layer again.
         """
         tokens = self._checked(input_ids, others, attention_mask=attention_mask, segment_ids=segment_ids)
-        pass_ = DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids)
+        pass_ = DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids, remat)
         return self.logits(self.decode(self.embed(tokens), pass_))
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        return self.embed_tokens(tokens)
+        with jax.named_scope("embed_tokens"):
+            return self.embed_tokens(tokens)
 
     def decode(self, x: jax.Array, pass_: Pass) -> jax.Array:
         """Every layer and the final norm."""
@@ -76,11 +82,20 @@ class CausalLM(nnx.Module):
         return self.norm(x)
 
     def logits(self, x: jax.Array) -> jax.Array:
-        return self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x, jnp.float32)
+        with jax.named_scope("lm_head"):
+            return self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x, jnp.float32)
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.self_attn.cache for layer in self.layers)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self)
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self)
 
     def _checked(self, input_ids: Any, others: Mapping[str, Any], **alike: Any) -> jax.Array:
         for name, value in others.items():

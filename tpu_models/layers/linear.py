@@ -10,6 +10,7 @@ from flax import nnx
 from quantization.ops import dequantize, round_activations
 from quantization.tensor import Activations
 from tpu_models.kernels import matmul
+from tpu_models.layers.aware import rounded_by_rule
 from tpu_models.layers.params import Frozen, Init, Spec, axes_of
 from tpu_models.sharding import align_groups, mesh_under
 
@@ -112,7 +113,10 @@ class GroupedLinear(Matrix):
         if whole:
             x, activations = round_activations(x, activations) if activations else x, None
             x = jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(self.split) * width, width, axis=1)
-        y = matmul.grouped_matmul(x, self.weight.get_value(), sizes, activations)
+        weight = self.weight.get_value()
+        if hasattr(self, "qwix_path"):  # The mark of `qwix.quantize_model`.
+            x, weight = rounded_by_rule(x, weight)
+        y = matmul.grouped_matmul(x, weight, sizes, activations)
         if self.bias is not None:
             bias = self.bias[...][owner]
             y += jnp.where(jax.lax.axis_index(self.split) == 0, bias, 0) if self.split else bias

@@ -10,6 +10,8 @@ from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from tpu_models import sharding
+from tpu_models.kernels.dense import einsum
+from tpu_models.layers.calling import watched
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.linear import GroupedLinear
 from tpu_models.layers.mlp import ACTIVATIONS
@@ -29,7 +31,7 @@ class Router(nnx.Module):
         self.bias = init((experts,), Spec((None,), "zeros", exact=True)) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        logits = jnp.einsum("...d,ed->...e", x.astype(jnp.float32), self.weight[...], precision="highest")
+        logits = einsum("...d,ed->...e", x.astype(jnp.float32), self.weight[...].astype(jnp.float32))
         return logits if self.bias is None else logits + self.bias[...]
 
 
@@ -53,7 +55,8 @@ class Experts(nnx.Module):
         if live is not None:
             # Padding sorts after the last expert, where nothing computes it.
             chosen, weights = jnp.where(live[..., None], chosen, self.count), weights * live[..., None]
-        if (mesh := sharding.mesh_under(x)) is not None:
+        mesh = sharding.mesh_under(x)
+        if mesh is not None and not any(map(watched, (self.gate_proj, self.up_proj, self.down_proj))):
             return _mix_on_mesh(self, x, chosen, weights, mesh)
         return _mix(self, x, chosen, weights, self.count)
 

@@ -13,6 +13,7 @@ from tpu_models.cache import CacheSpec
 from tpu_models.kernels.base import Backend, Pages, Ragged
 from tpu_models.kernels.dense import dense_attention
 from tpu_models.kernels.tpu import flash
+from tpu_models.layers.calling import call_block
 from tpu_models.sharding import constrain
 
 Layer = Callable[[jax.Array, "Pass"], jax.Array]
@@ -43,6 +44,7 @@ class Pass(ABC):
         return constrain(layer(constrain(x, ("batch",)), self), ("batch",))
 
 
+@jax.tree_util.register_dataclass
 @dataclass
 class DensePass(Pass):
     """Whole `[B, T]` sequences with no cache. Differentiable."""
@@ -51,6 +53,7 @@ class DensePass(Pass):
     offsets: jax.Array
     """How far into its own sequence each token lies."""
     live: jax.Array | None = None
+    remat: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def of(
@@ -59,6 +62,7 @@ class DensePass(Pass):
         attention_mask: Any = None,
         position_ids: Any = None,
         segment_ids: Any = None,
+        remat: bool = False,
     ) -> "DensePass":
         """As in transformers, positions that jump mark packed sequences unless there is a mask."""
         index = jnp.broadcast_to(jnp.arange(shape[1]), shape)
@@ -71,7 +75,15 @@ class DensePass(Pass):
         else:
             begins = positions != jnp.roll(positions, 1, axis=1) + 1
         offsets = index - jax.lax.cummax(index * begins, axis=1)
-        return cls(offsets if segment_ids is not None and position_ids is None else positions, offsets, live)
+        positions = offsets if segment_ids is not None and position_ids is None else positions
+        return cls(positions, offsets, live, bool(remat))
+
+    def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
+        return super().run(index, partial(call_block, f"layers.{index}", layer, remat=self.remat), x)
+
+    def first_visible(self, spec: CacheSpec) -> jax.Array:
+        """The earliest token of its row that each token sees."""
+        return jnp.arange(self.offsets.shape[1]) - self.offsets + spec.reach.first(self.offsets)
 
     def attend(
         self,
@@ -87,7 +99,7 @@ class DensePass(Pass):
         if flash.serves(q_TNH):
             how: dict[str, Any] = {"reach": spec.reach, "scale": scale, "sinks_N": sinks_N}
             return flash.flash_attention(q_TNH, k_TKH, values, self.offsets, self.live, **how)
-        first = jnp.arange(self.offsets.shape[1]) - self.offsets + spec.reach.first(self.offsets)
+        first = self.first_visible(spec)
         return dense_attention(q_TNH, k_TKH, values, first, self.live, scale=scale, sinks_N=sinks_N)
 
 
@@ -109,9 +121,10 @@ class PagedPass(Pass):
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         group, pool = self.places[index]
         self.streams[index] = x
-        x, self.pools[pool] = _run_layer(
-            layer, x, self.positions, self.live, self.backend, self.batches[group], self.pools[pool]
-        )
+        with jax.named_scope(f"layers.{index}"):
+            x, self.pools[pool] = _run_layer(
+                layer, x, self.positions, self.live, self.backend, self.batches[group], self.pools[pool]
+            )
         self.streams[index + 1] = x
         return x
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import lax
 
 from tpu_models.kernels.dense import MASKED, einsum
@@ -40,6 +41,17 @@ class VisionLM(CausalLM):
                 f"them, not {values.dtype}{list(values.shape)}."
             )
         return jnp.asarray(values, self.embed_tokens.dtype)
+
+
+class SegmentAttention(nnx.Module):
+    """The base of a tower's attention layers."""
+
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, longest: int
+    ) -> jax.Array:
+        """`segment_attention`, on inputs that may have a batch axis."""
+        attend = partial(segment_attention, segments_P=segments, longest=longest)
+        return (jax.vmap(attend) if q.ndim == 4 else attend)(q, k, v)
 
 
 def concrete(array: Any) -> bool:

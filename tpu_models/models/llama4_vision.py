@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,13 +12,14 @@ from einops import rearrange
 from flax import nnx
 
 from tpu_models.layers import Block, DecoderConfig, Init, Linear, Spec
+from tpu_models.layers.calling import call_block
 from tpu_models.layers.fields import Count, Positive, Size, read
 from tpu_models.layers.linear import project
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.norm import LayerNorm
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.rope import Rope, read_axial_rope, rotate
-from tpu_models.layers.vision import VisionLM, axial_angles, place, segment_attention
+from tpu_models.layers.vision import SegmentAttention, VisionLM, axial_angles, place
 from weight_mapping import Rule
 
 _gelu = ACTIVATIONS["gelu"]
@@ -90,7 +90,7 @@ class Holder(nnx.Module):
             setattr(self, name, module)
 
 
-class TowerAttention(nnx.Module):
+class TowerAttention(SegmentAttention):
     def __init__(self, config: TowerConfig, init: Init) -> None:
         outer, inner = ("embed", config.hidden_size), ("heads", config.hidden_size)
         self.q_proj, self.k_proj, self.v_proj = (Linear(init, outer, inner, bias=True) for _ in range(3))
@@ -100,8 +100,7 @@ class TowerAttention(nnx.Module):
         projected = project(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (y.reshape(*x.shape[:-1], self.heads, -1) for y in projected)
         q, k = (rotate(y, angles, adjacent=True) for y in (q, k))
-        attend = partial(segment_attention, segments_P=jnp.zeros(len(angles), int), longest=len(angles))
-        return self.o_proj(jax.vmap(attend)(q, k, v).reshape(x.shape))
+        return self.o_proj(self.attend(q, k, v, jnp.zeros(len(angles), int), len(angles)).reshape(x.shape))
 
 
 class TowerMLP(nnx.Module):
@@ -140,7 +139,7 @@ class Tower(nnx.Module):
             mlp=TowerMLP(init, config.intermediate_size, wide, wide, bias=False)
         )
 
-    def __call__(self, tiles_BCHW: jax.Array) -> jax.Array:
+    def __call__(self, tiles_BCHW: jax.Array, remat: bool = False) -> jax.Array:
         config, side, shuffle = self.config, self.config.side, self.config.shuffle
         x = self.patch_embedding.linear(
             rearrange(tiles_BCHW, "b c (y i) (x j) -> b (y x) (c i j)", y=side, x=side)
@@ -152,8 +151,8 @@ class Tower(nnx.Module):
         angles = axial_angles(
             config.rope, jnp.asarray(places), config.hidden_size // config.num_attention_heads
         )
-        for layer in self.model.layers:
-            x = layer(x, angles)
+        for index, layer in enumerate(self.model.layers):
+            x = call_block(f"vision_model.model.layers.{index}", layer, x, angles, remat=remat)
         x = self.layernorm_post(x)[:, :-1]
         x = rearrange(x, "b (y i x j) c -> b (y x) (i j c)", y=side // shuffle, i=shuffle, j=shuffle)
         return _gelu(self.vision_adapter.mlp(x))
@@ -177,6 +176,7 @@ class Llama4WithVision(VisionLM):
         aspect_ratios: Any = None,
         position_ids: Any = None,
         segment_ids: Any = None,
+        remat: bool = False,
         **others: Any,
     ) -> jax.Array:
         """Takes what transformers' processor returns. The tokens already show the `aspect_ratios`."""
@@ -184,13 +184,12 @@ class Llama4WithVision(VisionLM):
         x, config = self.embed(tokens), self.vision_model.config
         if pixel_values is not None:
             tiles = self._pixels("pixel_values", pixel_values, 3, config.image_size, config.image_size)
-            x = place(x, tokens == config.image_token_index, self.encode(tiles), "image")
-        return self.logits(
-            self.decode(x, DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids))
-        )
+            x = place(x, tokens == config.image_token_index, self.encode(tiles, remat=remat), "image")
+        pass_ = DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids, remat)
+        return self.logits(self.decode(x, pass_))
 
-    def encode(self, *inputs: jax.Array) -> jax.Array:
-        x = self.vision_model(inputs[0].astype(self.embed_tokens.dtype))
+    def encode(self, *inputs: jax.Array, remat: bool = False) -> jax.Array:
+        x = self.vision_model(inputs[0].astype(self.embed_tokens.dtype), remat)
         return self.multi_modal_projector.linear_1(x.reshape(-1, x.shape[-1]))
 
     def processor(self, folder: Path | None, vocabulary: Any) -> Any:

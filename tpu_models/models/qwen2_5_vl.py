@@ -88,20 +88,21 @@ class Qwen2VL(VisionLM):
         second_per_grid_ts: Any = None,
         position_ids: Any = None,
         segment_ids: Any = None,
+        remat: bool = False,
         **others: Any,
     ) -> jax.Array:
         """Takes what transformers' processor returns. `position_ids` may be `[3, B, T]`."""
         tokens = self._checked(input_ids, others, attention_mask=attention_mask, segment_ids=segment_ids)
         three_axes = np.ndim(position_ids) == 3
         plain = (position_ids[0] if len(position_ids) == 4 else None) if three_axes else position_ids
-        pass_ = DensePass.of(tokens.shape, attention_mask, plain, segment_ids)
+        pass_ = DensePass.of(tokens.shape, attention_mask, plain, segment_ids, remat)
         x, runs = self.embed(tokens), list[Run]()
         for kind, token, pixels, grids, seconds in (
             ("image", self.config.image_token_id, pixel_values, image_grid_thw, None),
             ("video", self.config.video_token_id, pixel_values_videos, video_grid_thw, second_per_grid_ts),
         ):
             if pixels is not None or grids is not None:
-                rows, run = self._see(kind, tokens == token, pixels, grids, seconds)
+                rows, run = self._see(kind, tokens == token, pixels, grids, seconds, remat)
                 x, runs = place(x, run.tokens_BT, rows, kind), [*runs, run]
         if three_axes:
             pass_.positions = jnp.moveaxis(jnp.asarray(position_ids)[-3:], 0, -1)
@@ -121,7 +122,7 @@ class Qwen2VL(VisionLM):
         return PatchProcessor(self.visual.config, tokens, folder)
 
     def _see(
-        self, kind: str, tokens: jax.Array, pixels: Any, grids: Any, seconds: Any
+        self, kind: str, tokens: jax.Array, pixels: Any, grids: Any, seconds: Any, remat: bool
     ) -> tuple[jax.Array, Run]:
         config, name = self.visual.config, "pixel_values" if kind == "image" else "pixel_values_videos"
         patches, merge = self._pixels(name, pixels, config.patch_width), config.spatial_merge_size
@@ -142,7 +143,8 @@ class Qwen2VL(VisionLM):
             )
         grids = jnp.asarray(grids) // jnp.array(cell)
         seconds = jnp.ones(len(grids)) if seconds is None else seconds
-        return self.visual(patches, grids, largest), Run(tokens, grids, seconds * config.tokens_per_second)
+        rows = self.visual(patches, grids, largest, remat)
+        return rows, Run(tokens, grids, seconds * config.tokens_per_second)
 
 
 def build(config: Qwen2VLConfig, init: Init) -> CausalLM:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpu_models.layers import DecoderConfig, Init, Linear, RMSNorm
+from tpu_models.layers.calling import call_block
 from tpu_models.layers.config import Activation
 from tpu_models.layers.fields import Positive, Size, read
 from tpu_models.layers.grids import locate
 from tpu_models.layers.linear import project
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.rope import Rope, read_axial_rope, rotate
-from tpu_models.layers.vision import axial_angles, segment_attention
+from tpu_models.layers.vision import SegmentAttention, axial_angles
 from weight_mapping import Rule
 
 _EPS = 1e-6
@@ -68,7 +69,7 @@ class PatchEmbed(nnx.Module):
         return self.proj(patches)
 
 
-class TowerAttention(nnx.Module):
+class TowerAttention(SegmentAttention):
     def __init__(self, config: TowerConfig, init: Init) -> None:
         width, self.heads = config.hidden_size, config.num_heads
         self.qkv = Linear(init, ("embed", width), ("heads", 3 * width), bias=True)
@@ -76,7 +77,7 @@ class TowerAttention(nnx.Module):
 
     def __call__(self, x: jax.Array, angles: jax.Array, segments: jax.Array, longest: int) -> jax.Array:
         q, k, v = self.qkv(x).reshape(len(x), 3, self.heads, -1).swapaxes(0, 1)
-        heads = segment_attention(rotate(q, angles), rotate(k, angles), v, segments, longest=longest)
+        heads = self.attend(rotate(q, angles), rotate(k, angles), v, segments, longest)
         return self.proj(heads.reshape(x.shape))
 
 
@@ -126,7 +127,9 @@ class Tower(nnx.Module):
         self.blocks = nnx.List([TowerBlock(config, init) for _ in range(config.depth)])
         self.merger = Merger(config, init)
 
-    def __call__(self, patches: jax.Array, grids_G3: jax.Array, largest_frame: int) -> jax.Array:
+    def __call__(
+        self, patches: jax.Array, grids_G3: jax.Array, largest_frame: int, remat: bool = False
+    ) -> jax.Array:
         """One row for each token. The grids count tokens and may be traced; patches past them are padding."""
         config = self.config
         side, unit = config.spatial_merge_size, config.spatial_merge_size**2
@@ -144,10 +147,11 @@ class Tower(nnx.Module):
 
         x = self.patch_embed(patches.reshape(len(index), -1)[order].reshape(patches.shape))
         for number, block in enumerate(self.blocks):
-            if number in config.fullatt_block_indexes:
-                x = block(x, angles, frames, largest_frame)
-            else:
-                x = block(x, angles, windows, unit * config.window**2)
+            full = number in config.fullatt_block_indexes
+            segments, longest = (frames, largest_frame) if full else (windows, unit * config.window**2)
+            x = call_block(
+                f"visual.blocks.{number}", block, x, angles, segments, remat=remat, longest=longest
+            )
         return self.merger(x)[jnp.argsort(order)]
 
 

@@ -1,0 +1,40 @@
+"""Calling a block of a stack: named for a profile, traced once for each kind, and perhaps rematerialized."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from tpu_models.layers.params import Frozen, Quantized
+
+_CHANGING = nnx.Not((nnx.Param, Frozen, Quantized))
+
+
+def watched(module: nnx.Module) -> bool:
+    """Whether Qwix or a probe follows its calls, which a cached trace or a `shard_map` would hide."""
+    return hasattr(module, "qwix_path") or hasattr(module, "probe")
+
+
+def call_block(name: str, block: Any, x: jax.Array, *arrays: Any, remat: bool = False, **static: int) -> Any:
+    """With `remat`, the backward pass keeps only the block's inputs and computes the rest again."""
+    with jax.named_scope(name):
+        is_module = isinstance(block, nnx.Module)
+        # Outside a transformation nothing is traced, so that a print or a breakpoint in a layer sees values.
+        cached = is_module and isinstance(x, jax.core.Tracer) and not watched(block)
+        if not (cached or (remat and is_module)):
+            return block(x, *arrays, **static)
+        y, changed = (_cached if cached else _pure)(block, (x, *arrays), remat, tuple(static.items()))
+        nnx.update(block, changed)
+        return y
+
+
+def _pure(block: nnx.Module, arrays: Any, remat: bool, static: tuple[tuple[str, int], ...]) -> Any:
+    """What the block records or counts comes back as a value: changed in place, it would leak a tracer."""
+
+    def call(block: Any, arrays: Any) -> Any:
+        return block(*arrays, **dict(static)), nnx.state(block, _CHANGING)
+
+    return (jax.checkpoint(call) if remat else call)(block, arrays)
+
+
+_cached = jax.jit(_pure, static_argnums=(2, 3))
