@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tpu_models.engine.backends import notice
 from tpu_models.engine.outputs import CompletionOutput
@@ -49,7 +49,21 @@ class Moderation:
     """The model's probability of "unsafe" at the verdict's first token."""
 
 
+T = TypeVar("T")
+Asking = Generator[tuple[list[Any], SamplingParams], Any, T]
+"""Yields prompts and is sent the completion of each, so that a server can run them in its own batches."""
+
+
 def moderate(llm: "LLM", messages: Any, categories: Categories) -> Moderation | list[Moderation]:
+    asking, outputs = judging(llm, messages, categories), None
+    try:
+        while True:
+            outputs = [result.outputs[0] for result in llm.generate(*asking.send(outputs))]
+    except StopIteration as end:
+        return end.value
+
+
+def judging(llm: "LLM", messages: Any, categories: Categories) -> Asking[Moderation | list[Moderation]]:
     policy = read_categories(categories)
     several = isinstance(messages, list | tuple) and not is_conversation(messages)
     given, prompts = messages if several else [messages], []
@@ -60,15 +74,14 @@ def moderate(llm: "LLM", messages: Any, categories: Categories) -> Moderation | 
         except InputError as error:
             raise InputError(f"{label}{error}") from None
     longest = 16 + sum(len(code.encode()) + 2 for code in policy)
-    results = llm.generate(prompts, SamplingParams(**_GREEDY, max_tokens=longest, logprobs=_LISTED))
+    outputs = yield prompts, SamplingParams(**_GREEDY, max_tokens=longest, logprobs=_LISTED)
     verdicts = []
-    for label, prompt, result in zip(labels, prompts, results, strict=True):
-        (output,) = result.outputs
+    for label, prompt, output in zip(labels, prompts, outputs, strict=True):
         try:
             flagged, codes = parse_verdict(output.text, policy, whole=output.finish_reason == "stop")
         except VerdictError as error:
             raise VerdictError(f"{label}{error}") from None
-        verdicts.append(Moderation(flagged, codes, _score(llm, prompt, output, flagged)))
+        verdicts.append(Moderation(flagged, codes, (yield from _score(llm, prompt, output, flagged))))
     return verdicts if several else verdicts[0]
 
 
@@ -126,7 +139,7 @@ def _prompt(llm: "LLM", conversation: Any, policy: Mapping[str, str] | None) -> 
     options: dict[str, Any] = {"excluded_category_keys": []} | (
         {} if policy is None else {"categories": policy}
     )
-    prompt = llm._render(messages, add_generation_prompt=True, **options)
+    prompt = llm._chat.verbatim(messages, add_generation_prompt=True, **options)
     if policy is not None and not all(name.strip() in prompt["prompt"] for name in policy.values()):
         raise InputError("This model's chat template does not take `categories`. Llama Guard 4's does.")
     if "unsafe" not in prompt["prompt"].lower():
@@ -143,7 +156,7 @@ def _parts(llm: "LLM", content: Any) -> list[Any]:
     return [{**part, "text": defuse(part["text"])} if part["type"] == "text" else part for part in parts]
 
 
-def _score(llm: "LLM", prompt: dict[str, Any], output: CompletionOutput, flagged: bool) -> float:
+def _score(llm: "LLM", prompt: dict[str, Any], output: CompletionOutput, flagged: bool) -> Asking[float]:
     tokenizer, tokens = llm._tokenizer, output.token_ids
     decode = tokenizer.decoder(True)
     # Llama Guard begins with a blank line.
@@ -158,8 +171,9 @@ def _score(llm: "LLM", prompt: dict[str, Any], output: CompletionOutput, flagged
     logprobs = (output.logprobs or [])[at]
     if unsafe not in logprobs:  # Too unlikely to be listed, so ask for it. The prefix cache has the rest.
         again = prompt | {"prompt_token_ids": prompt["prompt_token_ids"] + tokens[:at]}
-        (result,) = llm.generate(
-            again, SamplingParams(**_GREEDY, max_tokens=1, logprobs=0, logit_bias={unsafe: 1e9})
+        (forced,) = yield (
+            [again],
+            SamplingParams(**_GREEDY, max_tokens=1, logprobs=0, logit_bias={unsafe: 1e9}),
         )
-        logprobs = (result.outputs[0].logprobs or [])[0]
+        logprobs = forced.logprobs[0]
     return math.exp(logprobs[unsafe].logprob)

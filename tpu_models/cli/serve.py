@@ -1,0 +1,107 @@
+"""`tpu-models serve`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tpu_models.cli.options import EngineFlags, Source
+from tpu_models.server.address import claim
+from tpu_models.server.options import Options
+from weight_mapping.errors import ConfigError
+
+_EXTRA = ("fastapi", "uvicorn", "prometheus_client", "httpx")
+Repeated = list[str] | None
+
+
+def _flag(panel: str, text: str, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, **more)
+
+
+def serve(
+    model: Source,
+    engine: EngineFlags,
+    host: Annotated[str, _flag("Server", "The address to listen on; 0.0.0.0 is all.")] = "127.0.0.1",
+    port: Annotated[int, _flag("Server", "0 takes a free one.", min=0, max=65535)] = 8000,
+    served_model_name: Annotated[Repeated, _flag("Server", "The name for clients. May be repeated.")] = None,
+    lora_modules: Annotated[Repeated, _flag("Server", "An adapter as NAME=FOLDER. May be repeated.")] = None,
+    max_queue: Annotated[
+        int, _flag("Server", "The most sequences that wait; more get 429.", min=0)
+    ] = Options.max_queue,
+    shutdown_timeout: Annotated[
+        int, _flag("Server", "Seconds that open requests get after SIGTERM.", min=0)
+    ] = Options.drain_seconds,
+    warmup: Annotated[bool, _flag("Server", "Compile everything before serving.")] = True,
+    access_log: Annotated[bool, _flag("Server", "Log each request's path and status.")] = False,
+    api_key: Annotated[
+        str | None, _flag("Safety", "The key that clients must send.", envvar="TPU_MODELS_API_KEY")
+    ] = None,
+    allowed_origins: Annotated[
+        Repeated, _flag("Safety", "Lets web pages at this origin call. May be repeated.")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        Path | None, _flag("Safety", "Lets clients name images in this folder.")
+    ] = None,
+    allowed_media_domains: Annotated[
+        Repeated, _flag("Safety", "Lets clients name images at this HOST or HOST:PORT. May be repeated.")
+    ] = None,
+    max_body_size: Annotated[int, _flag("Safety", "In bytes.", min=1)] = Options.max_body_bytes,
+    max_images: Annotated[int, _flag("Safety", "In one request, with videos.", min=0)] = Options.max_images,
+    coordinator: Annotated[str | None, _flag("Many hosts", "HOST:PORT on host 0, for JAX's runtime.")] = None,
+    nnodes: Annotated[int, _flag("Many hosts", "How many there are.", min=1)] = 1,
+    node_rank: Annotated[int, _flag("Many hosts", "This one's number.", min=0)] = 0,
+) -> None:
+    """Serve a model over HTTP, with OpenAI's API."""
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        raise ConfigError(f"Serving needs {missing[0]}, from the server extra: pip install '.[server]'.")
+    options = Options(
+        names=served_model_name or [model],
+        api_key=api_key,
+        origins=allowed_origins or (),
+        media_folder=allowed_local_media_path,
+        media_domains=allowed_media_domains or (),
+        max_body_bytes=max_body_size,
+        max_images=max_images,
+        max_queue=max_queue,
+        drain_seconds=shutdown_timeout,
+        access_log=access_log,
+    )
+    folders = _adapter_folders(lora_modules or [], options)
+    claimed = claim(host, port) if _join_hosts(coordinator, nnodes, node_rank) == 0 else None
+    from tpu_models.server import running
+
+    llm = engine.open(model, adapters=list(folders.values()))
+    adapters = {name: llm._adapter(folder) for name, folder in folders.items()}
+    if warmup:
+        typer.echo("Compiling. Later starts are quicker.", err=True)
+        running.warm_up(llm)
+    running.run(llm, adapters, options, claimed)
+
+
+def _adapter_folders(modules: list[str], options: Options) -> dict[str, str]:
+    folders: dict[str, str] = {}
+    for name, _, folder in (module.partition("=") for module in modules):
+        if not name or not folder:
+            raise ConfigError(f"--lora-modules takes NAME=FOLDER, not {name or folder!r}.")
+        if name in (*folders, *options.names):
+            raise ConfigError(f"--lora-modules gives the name {name!r} to a second model.")
+        folders[name] = folder
+    return folders
+
+
+def _join_hosts(coordinator: str | None, count: int, rank: int) -> int:
+    """Returns this host's place in JAX's order, which on a TPU slice need not be its rank."""
+    if (coordinator is None) != (count == 1) or rank >= count:
+        raise ConfigError("Many hosts need --coordinator, --nnodes above 1, and a --node-rank below that.")
+    import jax
+
+    if coordinator is not None:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,
+        )
+    return jax.process_index()

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Only the `serve` command is public."""

@@ -1,0 +1,232 @@
+"""Request bodies. What is not listed is refused; a `Literal` holds a field to what is supported."""
+
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from tpu_models.server.errors import ApiError
+
+MAX_VALUES = 2**20
+MAX_N = 128
+MAX_SEQUENCES = 1024
+MAX_LOGPROBS = 20
+
+T = TypeVar("T")
+Several = Annotated[list[T], Field(min_length=1, fail_fast=True)]
+Listed = Annotated[list[T], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=0)]
+Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Stop = Annotated[str, Field(max_length=256)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Object = dict[str, Any]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+
+
+class Body(Fields):
+    model: str = ""
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        # A few bytes of JSON make a hundred bytes of Python, so the size alone is no limit.
+        if len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
+            raise ApiError(f"The body is past the limit of {MAX_VALUES:,} commas and opening brackets.", 413)
+        try:
+            given = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(f"The body is not valid JSON: {error}.") from None
+        if not isinstance(given, dict):
+            raise ApiError("The body must be a JSON object.")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise _refusal(error, given) from None
+
+
+class Text(Fields):
+    type: Literal["text"]
+    text: str
+    cache_control: Any = None
+    prompt_cache_breakpoint: Any = None
+
+
+class Link(Fields):
+    url: str
+    detail: Literal["auto", "high"] = "auto"
+
+
+class Image(Fields):
+    type: Literal["image_url"]
+    image_url: Link | str
+    prompt_cache_breakpoint: Any = None
+
+
+class Video(Fields):
+    type: Literal["video_url"]
+    video_url: Link | str
+
+
+Part = Annotated[Text | Image | Video, Field(discriminator="type")]
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Listed[Part] = ""
+    name: str | None = None
+    tool_calls: Listed[Object] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    # Clients send these back as they got them.
+    annotations: Any = Field(None, exclude=True)
+    parsed: Any = Field(None, exclude=True)
+    refusal: Literal[""] = Field("", exclude=True)
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Object
+    cache_control: Any = Field(None, exclude=True)
+
+
+class JsonSchema(Fields):
+    name: str = ""
+    description: str = ""
+    json_schema: Object = Field({}, alias="schema")
+    strict: bool = True
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+
+
+class Sampling(Fields):
+    """For `SamplingParams`, which checks the ranges. Long lists would hold up everybody's steps."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    stop: Stop | Annotated[Listed[Stop], Field(max_length=64)] = []
+    stop_token_ids: Annotated[Listed[int], Field(max_length=1024)] = []
+    ignore_eos: bool = False
+    prompt_logprobs: Top | None = None
+    logit_bias: Annotated[dict[str, Bias], Field(max_length=2**14)] = {}
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    structured_outputs: Object | None = None
+
+
+class Generation(Body, Sampling):
+    max_tokens: Count | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    return_token_ids: bool = False
+
+    # These change nothing.
+    user: str = ""
+    metadata: Object = {}
+    safety_identifier: str = ""
+    request_id: str = ""
+    service_tier: str = ""
+    prompt_cache_key: str = ""
+    prompt_cache_options: Object = {}
+    prompt_cache_retention: str = ""
+    store: Literal[False] = False
+    best_of: int = 1
+    use_beam_search: Literal[False] = False
+    length_penalty: Literal[1] = 1
+    priority: Literal[0] = 0
+    spaces_between_special_tokens: Literal[True] = True
+    bad_words: Annotated[list[str], Field(max_length=0)] = []
+
+
+class Completion(Generation):
+    prompt: str | Several[int] | Several[str] | Several[Several[int]]
+    echo: bool = False
+    logprobs: Top | None = None
+    add_special_tokens: bool = True
+    suffix: Literal[""] = ""
+
+
+class Templated(Fields):
+    tools: Listed[Tool] = []
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Object = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class Chat(Generation, Templated):
+    messages: Several[Message]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Top = 0
+    tool_choice: str | Object | None = None
+    parallel_tool_calls: bool = True
+    prediction: Object = {}
+    modalities: Several[Literal["text"]] = ["text"]
+    verbosity: Literal["medium"] = "medium"
+    include_reasoning: Literal[True] = True
+    add_special_tokens: Literal[False] = False
+    echo: Literal[False] = False
+
+
+class Tokenize(Body, Templated):
+    prompt: str | None = None
+    messages: Several[Message] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class Detokenize(Body):
+    tokens: Listed[int]
+
+
+class Moderation(Body):
+    input: str | Several[str] | Several[Part] | Several[Message]
+    categories: dict[str, str] | Several[str] | None = None
+
+
+def _refusal(error: ValidationError, given: Object) -> ApiError:
+    """Of a union's complaints, the one that got furthest into the body."""
+
+    def path(entry: Any) -> list[str | int]:
+        steps, value, is_missing = [], given, entry["type"] == "missing"
+        for step in entry["loc"][: -1 if is_missing else None]:  # It also names the members of unions.
+            if step in value if isinstance(value, dict) else isinstance(value, list) and type(step) is int:
+                steps.append(step)
+                value = value[step]
+        return [*steps, entry["loc"][-1]] if is_missing else steps
+
+    entry = max(error.errors(include_url=False)[:100], key=lambda entry: len(path(entry)))
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path(entry))[1:]
+    if entry["type"] == "extra_forbidden":
+        return ApiError(f"`{param}` is not supported.", param=param, code="unsupported_parameter")
+    if entry["type"] == "missing":
+        return ApiError(f"`{param}` is required.", param=param, code="missing_required_parameter")
+    problem = "Input should be an object" if entry["type"] == "model_type" else entry["msg"]
+    return ApiError(f"`{param}`: {problem:.200}.", param=param, code="invalid_value")

@@ -1,0 +1,52 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from weight_mapping.errors import Error
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+# ASCII, because some clients split a stream's lines at U+2028 and U+0085 too.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
+
+
+class ApiError(Error):
+    def __init__(
+        self,
+        message: str,
+        status: int = 400,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        """What a client is told. The library's own errors are mistakes in the input; others stay private."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(f"{error.detail}.", error.status_code, headers=error.headers)
+        if isinstance(error, Error):
+            too_long = str(error).startswith("The prompt is too long")
+            return cls(str(error), code="context_length_exceeded" if too_long else None)
+        if isinstance(error, RecursionError):  # Chat templates walk through schemas.
+            return cls("The request is nested too deeply.")
+        return cls("The server failed on this request. Its log has the cause.", 500)
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self.headers)
