@@ -11,6 +11,8 @@ import tpu_models as tm
 from tests.families import log_softmax
 from tests.recorded import NAMES, TOKENS, check_engine, recorded
 from tpu_models.engine.scoring import log_probs
+from tpu_models.kernels import cpu
+from tpu_models.kernels.base import notice
 from tpu_models.layers import moe
 
 EVERY_AXIS = {"data": 2, "expert": 2, "model": 2}
@@ -106,3 +108,11 @@ def test_a_users_own_mesh_serves_with_no_compilation_after_warmup():
     with compilations() as compiled:
         check_engine(llm, expected)
     assert not compiled
+
+
+@pytest.mark.skipif(not cpu.available(), reason="the native kernels are not built")
+def test_matmuls_that_leave_the_kernels_on_another_device_say_so(caplog):
+    notice.cache_clear()
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[1:2]), ("model",))
+    tm.LLM(recorded("llama")[0], mesh=mesh, **SMALL | {"backend": "cpu"})
+    assert "Matmuls run on plain XLA" in caplog.text

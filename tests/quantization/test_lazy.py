@@ -129,3 +129,9 @@ def test_gptq_lowers_the_error_on_inputs_that_it_did_not_see(scheme):
     solved = decoded(as_weight(Solver(seen.T @ seen, scheme)(weight))).read(whole(weight.shape))
     rounded = values(quantized(weight, scheme))
     assert np.std(unseen @ (solved - weight).T) < 0.7 * np.std(unseen @ (rounded - weight).T)
+
+
+def test_a_float32_product_asks_an_accelerator_not_to_round():
+    weight = jax.tree.map(np.ascontiguousarray, quantized(normal(4, 32), Scheme("int8", 32)))
+    texts = [jax.jit(ops.matmul).lower(np.ones((2, 32), dtype), weight).as_text() for dtype in (F32, BF16)]
+    assert ["HIGHEST" in text for text in texts] == [True, False]
