@@ -2,9 +2,11 @@ import json
 import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 import tpu_models as tm
@@ -24,10 +26,13 @@ SCHEMA = {
 }
 
 
-class Model:
-    """All that is used of a Pydantic class."""
+class Place(pydantic.BaseModel):
+    city: str = pydantic.Field(max_length=8)
 
-    model_json_schema = staticmethod(lambda: SCHEMA)
+
+class Model(pydantic.BaseModel):
+    place: Place
+    days: list[Literal[1, 31]] = pydantic.Field(max_length=2)
 
 
 def params(form, **others):
@@ -108,6 +113,11 @@ def test_only_tokens_with_text_and_only_ends_at_an_end():
 def test_the_grammar_has_the_last_word_on_ending(others, length):
     (result,) = engine().generate("Hi", params({"regex": "a{1,5}"}, logit_bias={OTHER_END: 50}, **others))
     assert (result.outputs[0].text, result.outputs[0].finish_reason) == ("a" * length, "stop")
+
+
+def test_a_pydantic_class_gets_no_other_keys():
+    assert play(request({"json": Model}), text := '{"place": {"city": ""}, "days": []}')
+    assert play(request({"json": Model}), text.replace('""', '"", "x": 1')) is None
 
 
 def test_whitespace_is_bounded():

@@ -58,6 +58,10 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         if hasattr(self.json, "model_json_schema"):
             self.json = self.json.model_json_schema()
+            # The class would discard other keys, and a small model invents them without end.
+            for model in (self.json, *self.json.get("$defs", {}).values()):
+                if "properties" in model:
+                    model.setdefault("additionalProperties", False)
         given = [name for name, value in vars(self).items() if value is not None and value is not False]
         if len(given) != 1:
             raise ConfigError(
