@@ -2,7 +2,7 @@
 
 A page's blocks run in order, in one namespace and one empty folder. SmolLM2-135M is real, and other models
 are tiny stand-ins. Every `tpu-models` command is parsed, and it runs unless it has an UPPERCASE placeholder
-or takes minutes. Other shell commands do not run. A comment just above a block changes that:
+or is `ONLY_PARSED`. Other shell commands do not run. A comment just above a block changes that:
 
     <!-- not run: REASON -->    It is only parsed.
     <!-- on 8 devices -->       It runs by itself, in a process with eight simulated devices.
@@ -31,7 +31,8 @@ from tpu_models.cli import app
 from tpu_models.cli.options import DEFAULT_MODEL
 
 SHELLS = ("sh", "bash", "shell")
-LONG = ("bench", "train-draft", "evaluate")
+ONLY_PARSED = {"bench", "train-draft", "eval", "--coordinator"}
+"""These take minutes, or need data sets or other hosts."""
 ON_EIGHT = "on 8 devices"
 PROGRAM = re.compile(r"(?:^|[\s|(])(?:tpu-models|scripts/run|-m tpu_models) +(.*)")
 PLACEHOLDER = re.compile(r"(?:.*[=/])?[A-Z][A-Z_]*\d?(?:[:/].*)?|.*\$.*")
@@ -106,6 +107,7 @@ class Reader:
     def __init__(self, folder, cleanup):
         self.folder, self.cleanup, self.namespace = folder, cleanup, {"__name__": "__main__"}
         self.serve, self.address = ["serve", DEFAULT_MODEL], None
+        self.servers = []
 
     def run(self, block):
         from tests.docs.stand_ins import provide
@@ -114,7 +116,9 @@ class Reader:
             provide(block.text, self.folder)
             self._run_python(block)
         for arguments in commands(block):
-            if arguments[0] in LONG or any(map(PLACEHOLDER.fullmatch, arguments)):
+            if ONLY_PARSED & {word.partition("=")[0] for word in arguments} or any(
+                map(PLACEHOLDER.fullmatch, arguments)
+            ):
                 continue
             provide(" ".join(arguments), self.folder)
             if arguments[0] == "serve":
@@ -135,6 +139,7 @@ class Reader:
         if self.address is None:
             with socket.create_server(("127.0.0.1", 0)) as free:
                 port = free.getsockname()[1]
+            self.servers.append(("127.0.0.1", port))
             flags = ["--host", "127.0.0.1", "--port", str(port), "--no-warmup"]
             server = subprocess.Popen([sys.executable, "-m", "tpu_models", *self.serve, *flags])
             self.cleanup.callback(server.wait)
@@ -178,6 +183,12 @@ def reader(tmp_path, monkeypatch):
         cleanup.callback(log.setLevel, log.level)
         following = Reader(tmp_path, cleanup)
         cleanup.callback(following.namespace.clear)  # Its functions would keep its models alive.
+
+        def connect(self, address, connect=socket.socket.connect):
+            assert address in following.servers, f"An example connects to {address}, which it did not start."
+            return connect(self, address)
+
+        monkeypatch.setattr(socket.socket, "connect", connect)
         yield following
 
 
