@@ -108,9 +108,9 @@ def serving(llm=None, adapters=None, *, buffer=None, **options):
     claimed = address.claim("127.0.0.1", 0)
     if buffer:
         claimed.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, buffer)
-    server = Server(llm or text_llm(), adapters or {}, Options(**{"names": ["tiny"]} | options))
+    server = Server(llm or text_llm(), adapters or {}, Options(**{"names": ["tiny"]} | options), claimed)
     running = Running(address.url_of(claimed), options.get("api_key"))
-    running.server, thread = server, threading.Thread(target=server.run, args=([claimed],))
+    running.server, thread = server, threading.Thread(target=server.run)
     thread.start()
     try:
         until(lambda: server.started)

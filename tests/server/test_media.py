@@ -81,7 +81,7 @@ def ask(server, *parts):
 def seen(response):
     assert response.is_success, response.text
     (choice,) = response.json()["choices"]
-    return choice["prompt_token_ids"], *choice["token_ids"]
+    return response.json()["prompt_token_ids"], *choice["token_ids"]
 
 
 def test_by_default_only_data_urls_are_read(llm, expected, tmp_path):

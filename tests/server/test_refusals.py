@@ -37,6 +37,7 @@ def nested(depth):
         (CHAT, {"messages": []}, "`messages`: .*at least 1"),
         (CHAT, {"messages": ["a"]}, r"`messages\[0\]`: Input should be an object"),
         (CHAT, {"messages": [{"role": "robot"}]}, r"`messages\[0\].role`"),
+        (CHAT, {"messages": [{"role": "user"}]}, "`content` is a string"),
         (CHAT, said({"type": "text"}), r"`messages\[0\].content\[0\].text` is required"),
         (CHAT, said({"type": "text", "text": 1}), r"`messages\[0\].content\[0\].text`: .*string"),
         (CHAT, said({"type": "input_audio"}), "input_audio"),

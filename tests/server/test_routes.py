@@ -211,7 +211,7 @@ def test_a_required_call_comes_whole_and_streamed_and_can_be_answered(thinker):
     assert again.finish_reason == "tool_calls"
     assert [each.function.arguments for each in again.message.tool_calls] == [call.function.arguments]
     later = [*HI, again.message, {"role": "tool", "tool_call_id": call.id, "content": "done"}]
-    prompt = bytes(thinker.chat(messages=later, max_tokens=1, extra_body=IDS).choices[0].prompt_token_ids)
+    prompt = bytes(thinker.chat(messages=later, max_tokens=1, extra_body=IDS).prompt_token_ids)
     assert re.search(rb'"arguments": \{"to": "(Oslo|Rome)"\}\};tool:done;$', prompt)
 
 

@@ -1,5 +1,6 @@
 """Claiming the port, before the model loads."""
 
+import ipaddress
 import socket
 
 from weight_mapping.errors import ConfigError
@@ -25,6 +26,10 @@ def claim(host: str, port: int) -> socket.socket:
 def allow_reuse(claimed: socket.socket) -> None:
     """So that a restart need not wait for the last run's connections to expire."""
     claimed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+
+
+def is_loopback(claimed: socket.socket) -> bool:
+    return ipaddress.ip_address(claimed.getsockname()[0]).is_loopback
 
 
 def url_of(claimed: socket.socket) -> str:

@@ -80,16 +80,16 @@ Part = Annotated[Text | Image | Video, Field(discriminator="type")]
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Listed[Part] = ""
+    content: str | Listed[Part] | None = None
     name: str | None = None
     tool_calls: Listed[Object] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     # Clients send these back as they got them.
-    annotations: Any = Field(None, exclude=True)
-    parsed: Any = Field(None, exclude=True)
-    refusal: Literal[""] = Field("", exclude=True)
+    annotations: Any = Field(default=None, exclude=True)
+    parsed: Any = Field(default=None, exclude=True)
+    refusal: Literal[""] = Field(default="", exclude=True)
 
 
 class Tool(Fields):
@@ -158,7 +158,7 @@ class Generation(Body, Sampling):
     store: Literal[False] = False
     best_of: int = 1
     use_beam_search: Literal[False] = False
-    length_penalty: Literal[1] = 1
+    length_penalty: Annotated[float, Field(ge=1, le=1)] = 1
     priority: Literal[0] = 0
     spaces_between_special_tokens: Literal[True] = True
     bad_words: Annotated[list[str], Field(max_length=0)] = []

@@ -14,6 +14,8 @@ from tpu_models.server.lockstep import HEARTBEAT_SECONDS, Leader
 from tpu_models.server.metrics import Metrics
 
 _log = logging.getLogger("tpu_models")
+_STOP_SECONDS = 30
+"""A step that hangs must not keep the process alive."""
 _DEAD = "The engine has failed. The server's log has the cause."
 
 
@@ -38,7 +40,7 @@ class Driver:
 
     async def stop(self) -> None:
         self._changes.put(None)
-        await asyncio.to_thread(self._thread.join)
+        await asyncio.to_thread(self._thread.join, _STOP_SECONDS)
 
     def check(self) -> None:
         if self._closed:
@@ -109,7 +111,7 @@ class Driver:
             self._loop.call_soon_threadsafe(self._on_failure)
 
     def _take_changes(self, wait: bool) -> list[tuple[Job, bool]] | None:
-        changes = []
+        changes: list[tuple[Job, bool]] = []
         with contextlib.suppress(queue.Empty):
             while change := self._changes.get(wait and not changes, HEARTBEAT_SECONDS):
                 changes.append(change)

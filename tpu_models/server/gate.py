@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import ipaddress
 import re
 from typing import Any
 
@@ -15,14 +14,14 @@ from tpu_models.server.options import Options
 
 UPLOAD_SECONDS = 60
 # Nobody else's DNS can point an address or one of these names at this machine.
-_LOCAL_HOST = re.compile(r"((.+\.)?localhost|.+\.internal|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
+_LOCAL_HOST = re.compile(r"([\w-]+|.+\.(localhost|internal)|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
 
 
 class Gate:
     """Leaves the body in `scope["body"]`, and cancels the app's task when the client goes away."""
 
-    def __init__(self, app: ASGIApp, options: Options, metrics: Metrics) -> None:
-        self._app, self._options, self._metrics = app, options, metrics
+    def __init__(self, app: ASGIApp, options: Options, metrics: Metrics, on_loopback: bool) -> None:
+        self._app, self._options, self._metrics, self._on_loopback = app, options, metrics, on_loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
@@ -58,7 +57,7 @@ class Gate:
             if not is_right or scheme.lower() != "bearer":
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
                 raise ApiError(message, 401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        elif ipaddress.ip_address(scope["server"][0]).is_loopback:
+        elif self._on_loopback:
             host = headers.get("host", "localhost")
             listed = {"*", f"http://{host}", f"https://{host}"} & set(options.origins)
             if not listed and not _LOCAL_HOST.fullmatch(host):

@@ -92,11 +92,11 @@ class Columns:
                 data = b"" if special and self._skip else data
             elif (special or not self._offset) and not echo.startswith(text, self._offset):
                 data = b"" if special else data.removeprefix(b" ")
-            top = logprobs and {
-                self._spell(k).text: max(logprobs[k].logprob, _FLOOR) for k in _ranked(logprobs)
-            }
-            own = logprobs and max(logprobs[token].logprob, _FLOOR)
-            self._rows.append((text, self._offset, own, top))  # type: ignore[arg-type]
+            values = (
+                {each: max(logprobs[each].logprob, _FLOOR) for each in _ranked(logprobs)} if logprobs else {}
+            )
+            top = {self._spell(each).text: value for each, value in values.items()}
+            self._rows.append((text, self._offset, values.get(token), top or None))
             self._offset += len(self._decoder.decode(data))
         if echo is not None:
             self._decoder.reset()

@@ -31,16 +31,13 @@ async def read_messages(messages: Sequence[Message], options: Options) -> list[d
         if (room := room - len(data)) < 0:
             raise ApiError(f"The images and videos are past the limit of {options.max_body_bytes:,} bytes.")
         plain.append({"type": kind, kind: data})
-    rest = iter(plain)
-    return [
-        {
-            **message.model_dump(exclude={"content"}, exclude_none=True),
-            "content": content
-            if isinstance(content := message.content, str)
-            else [next(rest) for _ in content],
-        }
-        for message in messages
-    ]
+    rest, dumped = iter(plain), [message.model_dump(exclude_none=True) for message in messages]
+    for message in dumped:
+        if isinstance(message.get("content"), list):
+            message["content"] = [next(rest) for _ in message["content"]]
+        elif message["role"] == "assistant":
+            message.setdefault("content", "")
+    return dumped
 
 
 async def _read(url: str, options: Options, most: int) -> str | bytes:

@@ -26,8 +26,8 @@ class Reply(ABC):
 
     def __init__(self, body: Any, job: Job, speller: logprobs.Speller) -> None:
         self.body, self.job, self.speller = body, job, speller
-        self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "object": self.objects[body.stream]}
-        self._head |= {"created": int(time.time()), "model": body.model}  # type: ignore[dict-item]
+        self._head: Object = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "object": self.objects[body.stream]}
+        self._head |= {"created": int(time.time()), "model": body.model}
         self._begun: set[int] = set()
         self._tokens = 0
 
@@ -42,24 +42,30 @@ class Reply(ABC):
     def fields(self, index: int, output: CompletionOutput, is_first: bool) -> Object:
         """What a choice of this route has of its own."""
 
+    def opening(self) -> Object:
+        """What a whole reply and a stream's first chunk have beside their choices."""
+        return {}
+
     def _whole(self, outputs: list[CompletionOutput]) -> Response:
         choices = [self._choice(index, output) for index, output in enumerate(outputs)]
-        return json_response({**self._head, "choices": choices, "usage": self._usage()})
+        return json_response({**self._head, **self.opening(), "choices": choices, "usage": self._usage()})
 
     async def _events(self) -> AsyncIterator[str]:
-        options, head = self.body.stream_options, f"data: {to_json(self._head)[:-1]}"
-
-        def event(choices: list[Object], with_usage: bool) -> str:
-            usage = f',"usage":{to_json(self._usage()) if with_usage else "null"}' * options.include_usage
-            return f'{head},"choices":{to_json(choices)}{usage}}}\n\n'
-
         try:
             async for deltas in self.job:
-                yield "".join(event([self._choice(*each)], options.continuous_usage_stats) for each in deltas)
-            ending = event([], True) * options.include_usage
+                yield "".join(self._chunk(*each) for each in deltas)
+            last = {**self._head, "choices": [], "usage": self._usage()}
+            ending = _event(last) * self.body.stream_options.include_usage
         except ApiError as error:
-            ending = f"data: {to_json(error.body)}\n\n"
+            ending = _event(error.body)
         yield ending + "data: [DONE]\n\n"
+
+    def _chunk(self, index: int, output: CompletionOutput) -> str:
+        options, head = self.body.stream_options, self._head if self._begun else self._head | self.opening()
+        chunk = {**head, "choices": [self._choice(index, output)]}
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return _event(chunk)
 
     def _choice(self, index: int, output: CompletionOutput) -> Object:
         body, is_first = self.body, index not in self._begun
@@ -68,17 +74,21 @@ class Reply(ABC):
             output.logprobs = None if output.logprobs is None else []
         self._begun.add(index)
         self._tokens += len(output.token_ids)
-        choice = {"index": index, "logprobs": None, "finish_reason": output.finish_reason}
+        choice: Object = {"index": index, "logprobs": None, "finish_reason": output.finish_reason}
         choice |= self.fields(index, output, is_first)
         if output.stop_reason is not None:
             choice["stop_reason"] = output.stop_reason
         if body.return_token_ids:
             choice["token_ids"] = output.token_ids
-        if is_first and body.return_token_ids:
-            choice["prompt_token_ids"] = self.prompt(index)[0]
-        if is_first and body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = logprobs.for_vllm(self.prompt(index)[1])
         return choice
+
+    def about_prompt(self, index: int) -> Object:
+        """vLLM's fields."""
+        tokens, scores = self.prompt(index)
+        about: Object = {"prompt_token_ids": tokens} if self.body.return_token_ids else {}
+        if self.body.prompt_logprobs is not None:
+            about["prompt_logprobs"] = logprobs.for_vllm(scores)
+        return about
 
     def prompt(self, index: int) -> tuple[list[int], Any]:
         """The tokens that a choice continues, and their log-probabilities."""
@@ -107,7 +117,7 @@ class CompletionReply(Reply):
 
     def fields(self, index: int, output: CompletionOutput, is_first: bool) -> Object:
         echo = self._echoes[index // self.body.n] if is_first and self.body.echo else None
-        fields: Object = {"text": (echo or "") + output.text}
+        fields: Object = {"text": (echo or "") + output.text} | (self.about_prompt(index) if is_first else {})
         if output.logprobs is not None:
             if is_first:
                 self._columns[index] = logprobs.Columns(self.speller, self.body.skip_special_tokens)
@@ -124,6 +134,9 @@ class ChatReply(Reply):
     def __init__(self, body: bodies.Chat, job: Job, speller: logprobs.Speller) -> None:
         super().__init__(body, job, speller)
         self._calling: set[int] = set()
+
+    def opening(self) -> Object:
+        return self.about_prompt(0)
 
     def fields(self, index: int, output: CompletionOutput, is_first: bool) -> Object:
         streams, message = self.body.stream, dict[str, Any](role="assistant", content="") if is_first else {}
@@ -143,6 +156,10 @@ class ChatReply(Reply):
             top = self.body.top_logprobs
             fields["logprobs"] = logprobs.for_chat(self.speller, output.token_ids, output.logprobs, top)
         return fields
+
+
+def _event(value: Object) -> str:
+    return f"data: {to_json(value)}\n\n"
 
 
 def _call(call: ToolCall, streams: bool) -> Object:

@@ -38,7 +38,7 @@ class Routes:
         self._names = [*options.names, *adapters]
         self._speller, self._created = Speller(llm._tokenizer), int(time.time())
 
-    def app(self) -> ASGIApp:
+    def app(self, on_loopback: bool) -> ASGIApp:
         api = FastAPI(openapi_url=None, redirect_slashes=False)
         for method, path, route in (
             ("POST", "/v1/chat/completions", self.chat),
@@ -54,7 +54,7 @@ class Routes:
             api.add_route(path, route, [method])
         for kind in (Error, HTTPException, RecursionError, Exception):
             api.add_exception_handler(kind, _refuse)
-        app: ASGIApp = Gate(api, self._options, self._driver.metrics)
+        app: ASGIApp = Gate(api, self._options, self._driver.metrics, on_loopback)
         origins = self._options.origins
         return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"]) if origins else app
 
@@ -109,7 +109,7 @@ class Routes:
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        return Response(await asyncio.to_thread(self._driver.metrics.text), media_type=CONTENT_TYPE_LATEST)
+        return Response(self._driver.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def _body(self, request: Request, kind: type[B]) -> B:
         request.scope["arrived"], data = time.perf_counter(), request.scope.pop("body")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import ipaddress
 import logging
 import signal
 import socket
@@ -14,7 +13,7 @@ import uvicorn
 from tpu_models import hosts
 from tpu_models.engine.llm import LLM
 from tpu_models.engine.params import SamplingParams
-from tpu_models.server.address import allow_reuse, url_of
+from tpu_models.server.address import allow_reuse, is_loopback, url_of
 from tpu_models.server.driver import Driver
 from tpu_models.server.lockstep import Adapters, Leader, follow
 from tpu_models.server.options import Options
@@ -27,11 +26,12 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 class Server(uvicorn.Server):
-    def __init__(self, llm: LLM, adapters: Adapters, options: Options) -> None:
-        self._leads, self._options = hosts.spans_hosts(llm._engine.runner.mesh), options
+    def __init__(self, llm: LLM, adapters: Adapters, options: Options, claimed: socket.socket) -> None:
+        self._options, self._claimed = options, claimed
+        self._leads = hosts.spans_hosts(llm._engine.runner.mesh)
         self.driver = Driver(llm, options.max_queue, Leader(adapters) if self._leads else None)
         config = uvicorn.Config(
-            Routes(llm, adapters, self.driver, options).app(),
+            Routes(llm, adapters, self.driver, options).app(is_loopback(claimed)),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -45,13 +45,12 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (claimed,) = sockets or ()
         self.driver.start(self._on_failure)
-        allow_reuse(claimed)
-        await super().startup(sockets)
-        if not self._options.api_key and not ipaddress.ip_address(claimed.getsockname()[0]).is_loopback:
+        allow_reuse(self._claimed)
+        await super().startup([self._claimed])
+        if not self._options.api_key and not is_loopback(self._claimed):
             _log.warning("Other machines can reach this server, and it has no --api-key.")
-        print(f"Serving {self._options.names[0]} at {url_of(claimed)}/v1", file=sys.stderr, flush=True)
+        print(f"Serving {self._options.names[0]} at {url_of(self._claimed)}/v1", file=sys.stderr, flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         loop = asyncio.get_running_loop()
@@ -74,17 +73,17 @@ def warm_up(llm: LLM) -> None:
 
 
 def run(llm: LLM, adapters: Adapters, options: Options, claimed: socket.socket | None) -> None:
-    """Until SIGTERM or Ctrl-C. Only the first host has a socket."""
-    # Uvicorn raises the signal again once it has drained. Other hosts end when the first tells them to.
+    """Until SIGTERM or Ctrl-C. Only the first host has a socket, and the others end when it says so."""
+    server = claimed and Server(llm, adapters, options, claimed)
+    # Once it has drained, uvicorn raises the signal again, which would otherwise kill the process.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, server.handle_exit if server else signal.SIG_IGN)
     gc.freeze()  # A full collection would walk all that is loaded, and stall every stream meanwhile.
-    if claimed is None:
-        return follow(llm, adapters) if hosts.spans_hosts(llm._engine.runner.mesh) else None
-    uvicorn_log = logging.getLogger("uvicorn")
-    uvicorn_log.addHandler(logging.StreamHandler())
-    logging.getLogger("uvicorn.access").setLevel(logging.INFO)
-    server = Server(llm, adapters, options)
-    server.run([claimed])
-    if server.driver.failure is not None:
-        raise RuntimeError("The engine has failed.") from server.driver.failure
+    if server:
+        logging.getLogger("uvicorn").addHandler(logging.StreamHandler())
+        logging.getLogger("uvicorn.access").setLevel(logging.INFO)
+        server.run()
+        if server.driver.failure is not None:
+            raise RuntimeError("The engine has failed.") from server.driver.failure
+    elif hosts.spans_hosts(llm._engine.runner.mesh):
+        follow(llm, adapters)
