@@ -18,6 +18,7 @@ from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, ref
 from tests.quantization.checkpoints import publish
 from tests.vision import tiny
 from tests.vision.processors import INPUTS
+from tests.weight_mapping.hub_mock import downloaded, serving
 from tpu_models.checkpoints.adapters import linears, read_adapter
 from tpu_models.engine.scoring import log_probs
 
@@ -117,6 +118,19 @@ def test_the_first_format_stays_readable():
     }
 
 
+def test_an_adapter_comes_from_the_hub_once(tmp_path):
+    files, shapes = {file.name: file.read_bytes() for file in FIXTURE.iterdir()}, {"lm_head": (3, 2)}
+    shapes["layers.0.mlp.up_proj"] = (3, 2)
+    with serving(
+        {"org/lora": files | {"adapter_model.bin": b"1"}, "org/model": {"a": b"2"}}, tmp_path
+    ) as server:
+        assert read_adapter("org/lora", shapes).keys() == shapes.keys() and downloaded(server) == files.keys()
+        server.requests.clear()
+        assert read_adapter("org/lora", shapes) and not server.requests
+        with pytest.raises(tm.Error, match="no adapter_config"):
+            read_adapter("org/model", shapes)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -199,6 +213,7 @@ def test_new_adapters_change_nothing_and_must_be_merged_to_be_saved(tmp_path, ca
         tm.save(model, tmp_path / "saved")
 
 
+@pytest.mark.slow
 def test_permuted_quantized_weights_take_adapters_serve_merge_and_export(tmp_path):
     import transformers
 

@@ -2,11 +2,16 @@
 
 import copy
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import peft
 import pytest
 import qwix
 import torch
@@ -16,8 +21,10 @@ import tpu_models as tm
 from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, reference, reference_logits
 from tests.vision import tiny
 from tests.vision.processors import INPUTS
+from tpu_models.layers import CausalLM
 
 TOKENS = random_tokens(3, 47)  # Three chunks, of which the last is short.
+BATCH = jax.ShapeDtypeStruct((32, 256), np.int32)
 loss_and_gradient = jax.jit(nnx.value_and_grad(lambda model, inputs: tm.loss(model, **inputs, remat=True)))
 
 
@@ -80,6 +87,18 @@ def test_each_sequence_is_scored_as_if_alone(layout):
     assert loss == pytest.approx(-np.mean(plain), rel=1e-5)
 
 
+def test_an_architecture_with_its_own_head_is_scored_by_it():
+    class Capped(CausalLM):
+        def logits(self, x):
+            return jnp.tanh(super().logits(x))
+
+    model = tm.load(checkpoint("llama"))
+    model.__class__ = Capped
+    expected = log_softmax(np.tanh(reference_logits(reference("llama"), TOKENS)))[:, :-1]
+    expected = np.take_along_axis(expected, TOKENS[:, 1:, None], -1)[..., 0]
+    np.testing.assert_allclose(jax.jit(lambda x: tm.log_probs(model, x))(TOKENS)[:, 1:], expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_packing_keeps_every_sequence_whole_and_wastes_under_half(seed):
     rng = np.random.default_rng(seed)
@@ -94,24 +113,63 @@ def test_packing_keeps_every_sequence_whole_and_wastes_under_half(seed):
     assert (batch["attention_mask"].sum(1) <= 8).sum() <= 1
 
 
-def scratch_bytes(function, folder, **config):
+def abstract(folder, **config):
     (folder / "config.json").write_text(json.dumps(reference("llama").config.to_dict() | config))
-    model, tokens = tm.load(folder, weights="abstract"), jax.ShapeDtypeStruct((32, 256), np.int32)
-    return jax.jit(nnx.grad(function)).lower(model, tokens).compile().memory_analysis().temp_size_in_bytes
+    return tm.load(folder, weights="abstract")
 
 
-def test_the_gradient_never_holds_all_the_logits(tmp_path):
-    settings, logits = {"vocab_size": 50_000, "num_hidden_layers": 1}, 32 * 256 * 50_000 * 4
-    naive = scratch_bytes(lambda model, x: jax.nn.logsumexp(model(x), axis=-1).mean(), tmp_path, **settings)
-    assert scratch_bytes(tm.loss, tmp_path, **settings) < logits / 2 < logits < naive
+@pytest.mark.parametrize("trained", [nnx.Param, pytest.param(nnx.LoRAParam, marks=pytest.mark.slow)])
+def test_the_gradient_never_holds_all_the_logits(trained, tmp_path):
+    def scratch(function):
+        gradient = jax.jit(nnx.grad(function, argnums=nnx.DiffState(0, trained)))
+        return gradient.lower(model, BATCH).compile().memory_analysis().temp_size_in_bytes
+
+    model, logits = abstract(tmp_path, vocab_size=50_000, num_hidden_layers=1), 32 * 256 * 50_000 * 4
+    tm.add_lora(model, targets=["down_proj"])
+    assert (
+        scratch(tm.loss) < logits / 2 < logits < scratch(lambda m, x: jax.nn.logsumexp(m(x), axis=-1).mean())
+    )
 
 
 @pytest.mark.slow
-def test_rematerializing_saves_memory(tmp_path):
-    less = scratch_bytes(lambda model, x: tm.loss(model, x, remat=True), tmp_path, num_hidden_layers=8)
-    assert less < scratch_bytes(tm.loss, tmp_path, num_hidden_layers=8) / 2
+def test_attention_in_tiles_equals_transformers(tmp_path):
+    check_gradients(
+        checkpoint("qwen2"),
+        copy.deepcopy(reference("qwen2")),
+        dict.fromkeys(("input_ids", "labels"), random_tokens(2, 515)),
+        tmp_path,
+    )
 
 
+def test_a_rematerialized_layer_keeps_only_its_input(tmp_path):
+    def kept(layers, remat):
+        model = abstract(tmp_path, num_hidden_layers=layers)
+        pull = jax.eval_shape(lambda m, x: jax.vjp(lambda m: tm.loss(m, x, remat=remat), m)[1], model, BATCH)
+        return sum(each.size for each in jax.tree.leaves(pull) if each.shape[:1] == (32,))
+
+    stream = 32 * 256 * 64
+    assert kept(3, True) - kept(2, True) < 1.1 * stream < (kept(3, False) - kept(2, False)) / 10
+
+
+def test_gradients_of_adapters_equal_those_of_peft(tmp_path):
+    """The head is frozen here, which the loss differentiates in another way."""
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=20)
+    theirs = peft.get_peft_model(copy.deepcopy(reference("llama")), config)
+    theirs.save_pretrained(tmp_path)
+    weights = np.random.default_rng(0).normal(size=TOKENS.shape).astype("f")
+    scores = (theirs(torch.tensor(TOKENS)).logits / 2).log_softmax(-1)[:, :-1]
+    (
+        scores.gather(-1, torch.tensor(TOKENS[:, 1:, None]))[..., 0] * torch.tensor(weights[:, 1:])
+    ).sum().backward()
+    tm.load_lora(model := tm.load(checkpoint("llama")), tmp_path)
+    reward = lambda model: (tm.log_probs(model, TOKENS, temperature=2) * weights).sum()  # noqa: E731
+    ours = jax.jit(nnx.grad(reward, argnums=nnx.DiffState(0, nnx.LoRAParam)))(model)
+    wanted = [each.grad for each in theirs.parameters() if each.requires_grad]
+    for got, want in zip(jax.tree.leaves(ours), wanted, strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4 * want.abs().max().item())
+
+
+@pytest.mark.slow
 def test_adapters_learn_on_quantized_weights_which_stay_as_they_are():
     model = tm.load(checkpoint("qwen3-moe"), dtype="bfloat16", quantization="int4-w4a8:g32")
     tm.add_lora(model, targets=["q_proj", "o_proj", "lm_head"])
@@ -180,3 +238,19 @@ def test_mistakes_are_named(call, message):
 def test_traced_labels_out_of_range_give_nan_and_no_labels_give_zero():
     model, loss = tm.load(checkpoint("llama")), jax.jit(lambda m, labels: tm.loss(m, TOKENS, labels=labels))
     assert jnp.isnan(loss(model, TOKENS + 100)) and loss(model, TOKENS * 0 - 100) == 0
+
+
+def test_rules_that_experts_cannot_follow_are_refused():
+    provider = qwix.QtProvider([qwix.QtRule(weight_qtype="int8", bwd_qtype="int8", op_names=("ragged_dot",))])
+    with pytest.raises(tm.Error, match="bwd_qtype"):
+        model = tm.load(checkpoint("gpt-oss"), weights="abstract")
+        jax.eval_shape(lambda model: qwix.quantize_model(model, provider, TOKENS)(TOKENS), model)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="simulated devices are CPUs")
+def test_research_on_a_mesh():
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("on_a_mesh.py")]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]

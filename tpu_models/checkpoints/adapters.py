@@ -1,5 +1,6 @@
 """LoRA adapters in PEFT's format: adapter_config.json beside adapter_model.safetensors."""
 
+import functools
 import logging
 import math
 import re
@@ -136,12 +137,25 @@ def _base_name(folder: Path) -> str:
 
 def _locate(source: hub.Source) -> Path:
     if hub.is_hub_id(source):
-        import huggingface_hub
-
-        with hub._explained(str(source), None):
-            source = huggingface_hub.snapshot_download(str(source), allow_patterns=[CONFIG, WEIGHTS, PICKLED])
+        source = _fetch(str(source))
     if not ((folder := as_path(source)) / CONFIG).exists():
         raise CheckpointError(f"There is no {CONFIG} in {folder}. Give the folder or hub id of an adapter.")
+    return folder
+
+
+def _fetch(repo: str) -> Path:
+    import huggingface_hub
+
+    for name in (WEIGHTS, PICKLED):
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repo, name), str):
+            return Path(cached).parent
+    names = hub.remote_files(repo, None)
+    if CONFIG not in names:
+        raise CheckpointError(f"{repo} has no {CONFIG}. Give the folder or hub id of an adapter.")
+    folder = hub.download(repo, CONFIG, None).parent
+    hub.download(
+        repo, WEIGHTS if WEIGHTS in names else PICKLED, folder.name
+    )  # Last: it marks the rest complete.
     return folder
 
 
@@ -167,11 +181,19 @@ def _check_config(config: Mapping[str, Any], folder: Path) -> None:
         )
 
 
+@functools.lru_cache(maxsize=8192)  # There may be one for each layer, which is more than `re` keeps.
+def _ends(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({pattern})")
+
+
 def _setting(config: Mapping[str, Any], key: str, overrides: str, name: str) -> float:
     """A layer's rank or alpha: that of the first pattern that ends its name, or the common one."""
     try:
-        patterns = (config.get(overrides) or {}).items()
-        found = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+        found = (
+            value
+            for pattern, value in (config.get(overrides) or {}).items()
+            if _ends(pattern).fullmatch(name)
+        )
         value = next(found, config.get(key, 8))
         if type(value) in (int, float) and math.isfinite(value):
             return value

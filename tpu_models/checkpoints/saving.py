@@ -73,7 +73,7 @@ def _require_canonical(model: Any, origin: Origin) -> None:
     if changed := sorted({fold(path) for path, _ in expected.items() ^ found.items()}):
         raise ConfigError(
             f"The model no longer has the parameters that its config describes ({', '.join(changed[:4])}), "
-            "so it could not be loaded again. Merge adapters into the weights, or save them by themselves."
+            "so it could not be loaded again. Merge adapters of your own into the weights first."
         )
 
 

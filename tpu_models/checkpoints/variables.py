@@ -24,14 +24,19 @@ def variables(model: nnx.Module) -> dict[str, tuple[nnx.Module, nnx.Variable]]:
 
 def mapped_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
     """The shape of each variable that rules map. The order of a layer's inputs is part of its weight."""
-    found = {path: tuple(variable.get_value().shape) for path, _, variable in _walk(model)}
+    found = {path: _shape(variable) for path, _, variable in _walk(model)}
     return {path: shape for path, shape in found.items() if not path.endswith(INPUT_ORDER)}
 
 
 def count_parameters(model: nnx.Module) -> int:
     """As transformers counts: tied parameters once, quantized ones as if dense, and adapters too."""
     counted = {id(variable): variable for *_, variable in _walk(model) if not isinstance(variable, Frozen)}
-    return sum(math.prod(variable.get_value().shape) for variable in counted.values())
+    return sum(math.prod(_shape(variable)) for variable in counted.values())
+
+
+def _shape(variable: nnx.Variable) -> tuple[int, ...]:
+    """What `sow` or Qwix adds to a model need not be an array."""
+    return tuple(getattr(variable.get_value(), "shape", (0,)))
 
 
 def _walk(model: nnx.Module) -> Iterator[tuple[str, nnx.Module, nnx.Variable]]:

@@ -1,6 +1,8 @@
 """Differentiable attention over whole sequences."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,25 +41,39 @@ def dense_attention(
     sinks_N: jax.Array | None,
 ) -> jax.Array:
     """Token t sees the live tokens from `first_BT[:, t]` to t. Memory is linear in T, gradients included."""
-    batch, length, heads, _ = q_BTNH.shape
-    index = jnp.arange(length)
+    batch, length, heads, size = q_BTNH.shape
+    k_BKCH, v_BKCV, index = k_BTKH.swapaxes(1, 2), v_BTKV.swapaxes(1, 2), jnp.arange(length)
+    tiles = -(-length // _QUERY_TILE)
 
     def attend(query: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        q_BNH, first_B, last = query
-        seen_BC = (index >= first_B[:, None]) & (index <= last)
+        q_BTNH, first_BT1, last_1T1 = query
+        seen_BTC = (index >= first_BT1) & (index <= last_1T1)
         if live_BT is not None:
-            seen_BC &= live_BT | (index == last)
-        q_BKGH = q_BNH.reshape(batch, k_BTKH.shape[2], -1, q_BNH.shape[-1])
-        scores = jnp.where(seen_BC[:, None, None], einsum("bkgh,bckh->bkgc", q_BKGH, k_BTKH) * scale, MASKED)
+            seen_BTC &= live_BT[:, None] | (index == last_1T1)
+        # In this order no array of scores is ever transposed.
+        q_BKGTH = q_BTNH.swapaxes(1, 2).reshape(batch, k_BKCH.shape[1], -1, q_BTNH.shape[1], size)
+        scores = einsum("bkgth,bkch->bkgtc", q_BKGTH, k_BKCH) * scale
+        scores = jnp.where(seen_BTC[:, None, None], scores, MASKED)
         weights = jax.nn.softmax(scores)
         if sinks_N is not None:
             total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
-            weights *= jax.nn.sigmoid(total - sinks_N.reshape(*q_BKGH.shape[1:3], 1))
-        return einsum("bkgc,bckv->bkgv", weights.astype(v_BTKV.dtype), v_BTKV).reshape(batch, heads, -1)
+            weights *= jax.nn.sigmoid(total - sinks_N.reshape(*scores.shape[1:3], 1, 1))
+        result = einsum("bkgtc,bkcv->bkgtv", weights.astype(v_BKCV.dtype), v_BKCV)
+        return result.reshape(batch, heads, *result.shape[3:]).swapaxes(1, 2).astype(q_BTNH.dtype)
 
-    queries = (q_BTNH.swapaxes(0, 1), first_BT.T, index)
-    if length <= _QUERY_TILE:
-        result = jax.vmap(attend)(queries)
-    else:
-        result = jax.lax.map(jax.checkpoint(attend), queries, batch_size=_QUERY_TILE)
-    return result.swapaxes(0, 1).astype(q_BTNH.dtype)
+    queries = (q_BTNH, first_BT[..., None], index[None, :, None])
+    return attend(queries) if tiles == 1 else in_pieces(jax.checkpoint(attend), queries, tiles)
+
+
+def in_pieces(function: Callable[[Any], Any], arrays: Any, count: int) -> Any:
+    """`function(arrays)`, on one of `count` pieces of their second axis at a time. The batch stays whole."""
+    length = jax.tree.leaves(arrays)[0].shape[1]
+
+    def cut(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
+        return x.reshape(len(x), count, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    def join(x: jax.Array) -> jax.Array:
+        return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]
+
+    return jax.tree.map(join, jax.lax.map(function, jax.tree.map(cut, arrays)))

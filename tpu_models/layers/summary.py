@@ -65,7 +65,7 @@ def _describe(model: nnx.Module) -> tuple[str, list[tuple[str, ...]]]:
     title = f"{type(model).__name__}: {_count(variables):,} parameters, {readable(_bytes(variables))}"
     if adapters := _count(each for each in variables if isinstance(each, nnx.LoRAParam)):
         title += f", with {adapters:,} parameters in adapters"
-    return f"{title}, {_place(jax.tree.leaves(variables)[0])}", [_COLUMNS, *rows]
+    return f"{title}, {_place(next(iter(jax.tree.leaves(variables)), None))}", [_COLUMNS, *rows]
 
 
 def _count(variables: Iterable[nnx.Variable]) -> int:
@@ -96,7 +96,7 @@ def _place(array: Any) -> str:
     where = getattr(array, "sharding", None)
     if hasattr(where, "mesh"):
         return "on a mesh of " + ", ".join(f"{name}={size}" for name, size in where.mesh.shape.items())
-    if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
+    if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer | None):
         return "abstract"
     return f"on {getattr(array, 'device', 'the host')}"
 

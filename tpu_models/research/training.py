@@ -9,16 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_models import sharding
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.vision import concrete
+from tpu_models.research import chunked
 from weight_mapping.errors import ConfigError, InputError
 
 IGNORED = -100
 """The label of a token that does not count, as in transformers."""
-_FEWEST_ROWS, _MOST_ROWS = 64, 1024
-"""Of logits, on one device at once. Fewer would spend the time on reading the head again."""
 
 
 # No argument is keyword-only, since `nnx.grad` could not call the function then.
@@ -81,7 +79,7 @@ def _score(
         counted, live = (passes[0].offsets > 0) & (targets != IGNORED), passes[0].live
         if live is not None:
             counted &= live & jnp.roll(live, 1, axis=1)
-        scores = _in_chunks(model, hidden, jnp.roll(targets, -1, axis=1), temperature)
+        scores = chunked.scores(model, hidden, jnp.roll(targets, -1, axis=1), temperature)
         return jnp.where(counted, jnp.roll(scores, 1, axis=1), 0), counted
 
     # The scores take the place of the logits within the model's own call. That call knows the architecture's
@@ -90,36 +88,6 @@ def _score(
     vars(twin).update(decode=decode, logits=score)
     given = {name: value for name, value in inputs.items() if value is not None and value is not False}
     return twin(input_ids, **given)  # type: ignore[return-value]
-
-
-def _in_chunks(
-    model: CausalLM, hidden_BTD: jax.Array, targets_BT: jax.Array, temperature: float
-) -> jax.Array:
-    batch, length = targets_BT.shape
-    mesh = sharding.mesh_under(hidden_BTD)
-    own = batch // (
-        sharding.shards(mesh.shape, *sharding.splits(mesh.shape, ("batch",), (batch,))) if mesh else 1
-    )
-    rows = min(max(own * length // 8, _FEWEST_ROWS), _MOST_ROWS)
-    count = min(-(-own * length // rows), length)
-
-    def cut(x: jax.Array) -> jax.Array:
-        """Along the length, so that each chunk is still split over the devices as the batch is."""
-        x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
-        return x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1)
-
-    @jax.checkpoint
-    def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-        hidden, targets = chunk
-        logits = model.logits(hidden) / temperature
-        # A mask and a sum, because a gather would collect a vocabulary that is split over devices.
-        hit = jnp.arange(logits.shape[-1]) == targets[..., None]
-        picked = jnp.where(hit, logits, 0).sum(-1) - jax.nn.logsumexp(logits, axis=-1)
-        return jnp.where((targets >= 0) & (targets < logits.shape[-1]), picked, jnp.nan)
-
-    with jax.named_scope("loss"):
-        scores = jax.lax.map(score, (cut(hidden_BTD), cut(targets_BT)))
-    return scores.swapaxes(0, 1).reshape(batch, -1)[:, :length]
 
 
 def _checked(labels: Any, hidden: jax.Array, vocabulary: int) -> jax.Array:
