@@ -8,17 +8,16 @@ how transformers runs this model on a CPU. Then the expert block is timed alone,
 
 import argparse
 import json
-import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from machine import THREADS, bandwidth
 
 import tpu_models as tm
 from tpu_models.checkpoints.loading import open_model
@@ -26,7 +25,7 @@ from tpu_models.engine.timing import decode_speed
 from tpu_models.engine.weights import load_for_serving
 from tpu_models.kernels.cpu import CpuBackend
 
-THREADS, STEPS = len(os.sched_getaffinity(0)), 16
+STEPS = 16
 WIDTH, VOCAB, EXPERTS, TOP_K, QUERIES, KEYS = 2880, 201088, 32, 4, 64 * 64, 8 * 64
 CONFIG = {
     "model_type": "gpt_oss",
@@ -53,11 +52,6 @@ def seconds(run: Callable[[], Any]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(run())
     return time.perf_counter() - start
-
-
-def bandwidth() -> Callable[[], float]:
-    data, pool = np.ones((THREADS, 2**29 // THREADS), np.int32), ThreadPoolExecutor(THREADS)
-    return lambda: data.nbytes / seconds(lambda: list(pool.map(np.max, data)))
 
 
 def transformers_speed(config: dict[str, Any]) -> Callable[[], float]:

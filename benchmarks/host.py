@@ -7,7 +7,6 @@ runs on an accelerator, with SmolLM2-360M's layers and tokenizer. Time is the CP
 import argparse
 import statistics
 import time
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -47,8 +46,6 @@ def null_engine(requests: int, length: int) -> tm.LLM:
 
     runner = llm._engine.runner
     runner.programs = Programs(jax.jit(forward, donate_argnums=1, keep_unused=True), jax.jit(head))
-    runner.settings = replace(runner.settings, overlap=True)
-    llm._engine._restart()
     return llm
 
 

@@ -16,6 +16,7 @@ from tests.families import log_softmax, random_tokens, reference_logits
 from tests.quantization.checkpoints import publish
 from tpu_models.checkpoints import quantize
 from tpu_models.checkpoints.converting import convert
+from tpu_models.engine.scoring import log_probs
 from tpu_models.layers.params import Quantized
 from weight_mapping import arrays, folder, safetensors
 
@@ -62,10 +63,15 @@ def test_float32_logits_equal_those_of_the_decoded_weights(case):
     )
 
 
+def test_the_float32_engine_rounds_no_input(case):
+    """Inputs of 16 bits would err by 2e-4."""
+    source, expected = case
+    llm = tm.LLM(source, dtype="float32", max_model_len=32, max_num_seqs=1)
+    np.testing.assert_allclose(log_probs(llm, TOKENS[0].tolist()), log_softmax(expected[0]), atol=3e-5)
+
+
 @pytest.mark.slow
 def test_the_bfloat16_engine_stays_near_the_decoded_weights(case):
-    from tpu_models.engine.scoring import log_probs
-
     source, expected = case
     llm = tm.LLM(source, dtype="bfloat16", max_model_len=32, max_num_seqs=1)
     # The median, since a rounding that flips a router changes that position altogether.

@@ -3,7 +3,6 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import jax
 import numpy as np
@@ -31,17 +30,9 @@ def engine(source=None, **changes):
     return tm.LLM(source or text_checkpoint(), **SIZES | changes)
 
 
-def overlapping(llm):
-    """As on an accelerator."""
-    runner = llm._engine.runner
-    runner.settings = replace(runner.settings, overlap=True)
-    llm._engine._restart()
-    return llm
-
-
-@pytest.fixture(scope="module", params=["in turn", "overlapping"])
-def llm(request):
-    return overlapping(engine()) if request.param == "overlapping" else engine()
+@pytest.fixture(scope="module")
+def llm():
+    return engine()
 
 
 def complete(llm, prompt=PROMPT, **params):
@@ -237,6 +228,12 @@ def test_a_bad_conversation_is_refused(llm, messages, message):
         llm.chat(messages)
 
 
+def test_chat_template_kwargs_may_set_the_options_of_chat(llm):
+    options = {"chat_template": "{{ messages[0].content }}{{ mark }}{{ add_generation_prompt }}", "mark": "!"}
+    options["add_generation_prompt"] = False
+    assert llm.chat([{"role": "user", "content": "a"}], chat_template_kwargs=options)[0].prompt == "a!False"
+
+
 def test_ctrl_c_inside_a_step_leaves_the_engine_and_other_streams_usable(llm, monkeypatch):
     stream = llm.stream(PROMPT, tm.SamplingParams(temperature=0, max_tokens=8))
     tokens, runner = next(stream).token_ids, llm._engine.runner
@@ -268,8 +265,8 @@ def test_a_stream_that_is_collected_during_a_step_does_no_harm(llm, monkeypatch)
     assert llm.stats()["used_pages"] == 0
 
 
-def test_an_overlapping_step_starts_before_the_last_token_is_read(monkeypatch):
-    llm, seen = overlapping(engine()), []
+def test_a_step_starts_before_the_last_token_is_read(monkeypatch):
+    llm, seen = engine(), []
     forward = llm._engine.runner.forward
 
     def watched(plans):
@@ -291,7 +288,6 @@ def test_threads_share_an_engine(llm):
 @pytest.mark.parametrize("backend", ["auto", "xla"])
 def test_nothing_compiles_after_warmup(backend):
     llm = engine(backend=backend, max_num_batched_tokens=20, num_blocks=25)
-    llm = overlapping(llm) if backend == "xla" else llm
     with compilations() as compiled:
         llm.warmup()
     assert compiled

@@ -63,7 +63,7 @@ class Simulation:
         self.uncommitted = None
 
     def verify(self, request, drafted, result):
-        sampled = []
+        sampled, request.drafts = [], request.drafts[:drafted]
         while len(sampled) <= drafted and sampled == request.drafts[: len(sampled)]:
             sampled.append(next_token(request.tokens + sampled))
         result.tokens[request], self.latest[request.slot] = sampled, sampled[-1]

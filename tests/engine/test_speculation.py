@@ -20,7 +20,7 @@ from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
 from tpu_models.engine.sampler import Sampler
 from tpu_models.engine.speculation.ngram import NgramProposer
-from tpu_models.engine.speculation.pace import Pace
+from tpu_models.engine.speculation.pace import Length, Pace
 
 SIZES = {
     "max_num_seqs": 4,
@@ -88,19 +88,24 @@ def p_value(llm):
     return chisquare([seen.count(triple) for triple in triples], odds / odds.sum() * len(seen)).pvalue
 
 
+def accept_unseen(monkeypatch, when):
+    fair = Sampler.sample
+
+    def lenient(self, logits, rows):
+        tokens = np.array(fair(self, logits, rows))
+        for row, (request, depth) in enumerate(rows):
+            if request.drafts[depth:] and when(request):
+                tokens[row] = request.drafts[depth]
+        return jax.device_put(tokens)
+
+    monkeypatch.setattr(Sampler, "sample", lenient)
+
+
 def test_sampling_keeps_the_targets_distribution_and_a_biased_sampler_would_show(engines, monkeypatch):
     before = engines[1].stats()["accepted_tokens"]
     assert p_value(engines[1]) > 0.001
     assert engines[1].stats()["accepted_tokens"] > before + 50
-    fair = Sampler.sample
-
-    def lenient(self, logits, rows):
-        """Accepts every other sequence's drafts unseen."""
-        wanted = [request.drafts[depth : depth + 1] * (request.index % 2) for request, depth in rows]
-        pairs = zip(wanted, fair(self, logits, rows).tolist(), strict=False)
-        return jax.device_put(np.array([[*draft, token][0] for draft, token in pairs]))
-
-    monkeypatch.setattr(Sampler, "sample", lenient)
+    accept_unseen(monkeypatch, lambda request: request.index % 2)
     assert p_value(engines[1]) < 0.001
 
 
@@ -117,7 +122,7 @@ def test_ngram_continues_the_latest_longest_match(seed):
             for end in range(len(tokens) - 1, n - 1, -1)
             if tokens[end - n : end] == tokens[-n:]
         ]
-        assert proposer.propose([], None, {request: fresh}, 4)[request] == (
+        assert proposer.propose([], None, {request: fresh}, Length(4))[request] == (
             (tokens[ends[0] :] * 4)[:4] if ends else []
         )
         request.tokens = tokens
@@ -131,7 +136,7 @@ def test_the_pace_gains_where_drafts_pay_and_loses_little_elsewhere(rate, per_dr
     for _ in range(1000):
         accepted, cost = next((n for n in range(count) if rng.random() >= rate), count), 1 + per_draft * count
         pace.verified(1, count, accepted, accepted < count, cost * rng.uniform(1, 1.1))
-        tokens, seconds, count = tokens + accepted + 1, seconds + cost, pace.choose(1)
+        tokens, seconds, count = tokens + accepted + 1, seconds + cost, pace.choose(1).usual
     assert tokens / seconds > least
 
 
@@ -168,9 +173,10 @@ def test_eagle_drafts_on_pages_what_the_reference_drafts(family, draft, backend,
     proposer, rng, made = llm._engine.runner.proposer, random.Random(0), []
     propose = proposer.propose
 
-    def with_some_right(plans, tapped, sampled, count):
+    def with_some_right(plans, tapped, sampled, length):
         """A random draft is never right, so the target's own next tokens stand in for some."""
-        drafts = propose(plans, tapped, sampled, count)
+        propose(plans, tapped, sampled, length)
+        drafts = proposer.reveal()
         for request, tokens in drafts.items():
             known = request.tokens + sampled[request]
             made.append((known, list(tokens)))
@@ -198,6 +204,67 @@ def test_eagle_drafts_on_pages_what_the_reference_drafts(family, draft, backend,
     assert min(stats["preemptions"], stats["cached_tokens"], stats["accepted_tokens"]) > 0
 
 
+def test_eagle_stops_drafting_where_the_reference_is_unsure(monkeypatch):
+    llm = tm.LLM(checkpoint("llama"), speculative_config={"model": draft_checkpoint("original")}, **SIZES)
+    speculator, theirs, lengths = (
+        llm._engine.runner.speculator,
+        Reference(DRAFTS["original"], reference("llama")),
+        set(),
+    )
+    propose, least = speculator.proposer.propose, 0.08**2
+
+    def checked(plans, tapped, sampled, length):
+        propose(plans, tapped, sampled, length)
+        drafts = speculator.proposer.reveal()
+        for request, tokens in drafts.items():
+            logits, expected = theirs.propose(request.tokens + sampled[request], 7)
+            odds = np.exp(log_softmax(logits).max(-1)).cumprod()
+            assert tokens == expected[: 1 + (odds >= least).sum()]
+            lengths.add(len(tokens))
+        return drafts
+
+    monkeypatch.setattr(speculator.proposer, "propose", checked)
+    monkeypatch.setattr(speculator, "choose", lambda step: Length(2, least))
+    llm.generate([[1, 2, 3], [9, 8]], SamplingParams(temperature=0, max_tokens=10))
+    assert len(lengths) > 1
+
+
+def test_drafts_that_stay_on_the_device_change_nothing(monkeypatch):
+    """The pace changes at random, so that steps with and without drafts follow one another in every order."""
+    sizes, rng, seen = SIZES | {"num_blocks": 14, "max_model_len": 40}, random.Random(0), []
+    llm = tm.LLM(checkpoint("llama"), speculative_config={"model": draft_checkpoint("original")}, **sizes)
+    runner, theirs = llm._engine.runner, Reference(DRAFTS["original"], reference("llama"))
+    lengths, reveal = [Length(0), Length(0), Length(3), Length(2, 0.08**2)], runner.proposer.reveal
+
+    def checked():
+        drafts = reveal()
+        seen.extend(theirs.propose(r.tokens, len(each))[1] == each for r, each in drafts.items() if r.drafts)
+        return drafts
+
+    monkeypatch.setattr(runner.speculator, "choose", lambda step: rng.choice(lengths))
+    monkeypatch.setattr(runner.proposer, "reveal", checked)
+    accept_unseen(monkeypatch, lambda request: rng.random() < 0.6)  # A random draft is never right.
+    prompts = [random_tokens(n, seed=n).tolist() for n in (9, 2, 14)]
+    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, logprobs=0))
+    for prompt, (output,) in zip(prompts, (result.outputs for result in results), strict=True):
+        expected = log_softmax(reference_logits(reference("llama"), [prompt + output.token_ids]))[0]
+        found = [each[token].logprob for token, each in zip(output.token_ids, output.logprobs, strict=True)]
+        np.testing.assert_allclose(
+            found, expected[np.arange(24) + len(prompt) - 1, output.token_ids], atol=1e-4
+        )
+    assert len(seen) > 10 and all(seen) and llm.stats()["accepted_tokens"] > 10
+
+
+def test_a_draft_is_quantized_beside_a_target_that_is_not_float32():
+    def size(dtype, **config):
+        config["model"] = draft_checkpoint("original")
+        llm = tm.LLM(checkpoint("llama"), dtype=dtype, speculative_config=config, **SIZES)
+        return sum(x.nbytes for x in jax.tree.leaves(llm._engine.runner.proposer._draft))
+
+    assert size("bfloat16") == size("bfloat16", quantization="int8") < size("bfloat16", quantization="none")
+    assert size("float32") == size("float32", quantization="none")
+
+
 @pytest.mark.slow
 def test_a_quantized_target_with_a_paced_draft_gives_its_own_tokens_and_compiles_nothing_after_warmup():
     sizes, prompts = SIZES | {"quantization": "int8"}, [random_tokens(n, seed=n).tolist() for n in (30, 2, 9)]
@@ -221,13 +288,13 @@ for mesh in ({"model": 1}, {"data": 2, "model": 2}):
     options = {"speculative_config": config, "max_num_batched_tokens": 8, "max_model_len": 40}
     llm = tm.LLM(sys.argv[1], mesh=mesh, **options)
     proposer, made = llm._engine.runner.proposer, set()
-    def spy(*arguments, propose=proposer.propose):
-        drafts = propose(*arguments)
+    def spy(reveal=proposer.reveal):
+        drafts = reveal()
         made.update((*request.tokens, *guesses) for request, guesses in drafts.items())
         return drafts
-    proposer.propose = spy
+    proposer.reveal = spy
     results = llm.generate([[1, 2, 3, 4, 5, 9, 8, 7, 6], [6]], tm.SamplingParams(temperature=0, max_tokens=6))
-    print([result.outputs[0].token_ids for result in results], sorted(x for x in made if len(x) > 7))
+    print([result.outputs[0].token_ids for result in results], sorted(x for x in made if len(x) > 8))
 """
     command = [sys.executable, "-c", script, checkpoint("llama"), draft_checkpoint("original")]
     alone, sharded = subprocess.check_output(

@@ -18,7 +18,7 @@ from tpu_models.kernels.tpu.backend import TpuBackend
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek+fp8", "gpt-oss+mxfp4", "llama4"])
 def test_through_the_reference_kernels_on_every_device_there_is(name, monkeypatch):
-    monkeypatch.setattr(llm, "choose_backend", lambda *_: TpuBackend(reference=True))
+    monkeypatch.setattr(llm, "choose_backend", lambda *_, **__: TpuBackend(reference=True))
     monkeypatch.setattr(runner, "allocate", lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding))
     folder, expected = recorded(name)
     engine = tm.LLM(

@@ -17,15 +17,22 @@ from weight_mapping.errors import ConfigError
 _NAMES = ("auto", "cpu", "gpu", "tpu", "xla")
 
 
-def choose_backend(name: str, mesh: Mesh | None) -> Backend:
-    """`auto` takes the fastest that can run here, and says so once if that is not the native one."""
+def choose_backend(name: str, mesh: Mesh | None, *, exact: bool = False) -> Backend:
+    """`auto` takes the fastest that can run here, and says so once if that is not the native one.
+
+    With `exact`, a CPU rounds nothing below float32.
+    """
     if name not in _NAMES:
         raise ConfigError(f"`backend` must be {', '.join(_NAMES[:-1])} or xla, not {name!r}.")
     device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
     wanted = device.platform if name == "auto" else name
     if wanted not in ("cpu", "gpu", "tpu"):
         return XlaBackend(device.platform)
-    found = _native(device, mesh) if wanted == device.platform else f"JAX runs on a {device.platform.upper()}"
+    found = (
+        _native(device, mesh, exact)
+        if wanted == device.platform
+        else f"JAX runs on a {device.platform.upper()}"
+    )
     if isinstance(found, Backend):
         return found
     if name != "auto":
@@ -34,7 +41,7 @@ def choose_backend(name: str, mesh: Mesh | None) -> Backend:
     return XlaBackend(device.platform)
 
 
-def _native(device: Any, mesh: Mesh | None) -> Backend | str:
+def _native(device: Any, mesh: Mesh | None, exact: bool) -> Backend | str:
     """The device's own kernels, or the reason why it has none."""
     if device.platform == "tpu":
         generation = chips.generation(device.device_kind)
@@ -51,7 +58,7 @@ def _native(device: Any, mesh: Mesh | None) -> Backend | str:
 
     if mesh is not None and mesh.size > 1:
         return "they serve one CPU device"
-    return cpu.CpuBackend() if cpu.available() else str(cpu.why_unavailable())
+    return cpu.CpuBackend(exact=exact) if cpu.available() else str(cpu.why_unavailable())
 
 
 @functools.cache

@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from tpu_models.engine.scheduler import StepPlan, Work
@@ -13,6 +14,15 @@ from tpu_models.engine.step import AWAITED, Batch
 
 Placed = list[tuple[int, Work]]
 """Each piece of work, with the first of its rows in the batch."""
+
+
+class Computed(NamedTuple):
+    hidden: jax.Array
+    """The final state of each token."""
+    tapped: jax.Array | None
+    batch: Batch
+    """Without attachments and adapters."""
+    placed: Placed
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,8 @@ FORMATS: dict[str, Format] = {
     "llama3": Llama3(),
 }
 # What `apply_chat_template` takes for itself, where a user means a variable of the template.
-_RESERVED = {
-    *("self", "conversation", "conversations", "messages", "tools", "chat_template", "tokenize"),
-    *("add_generation_prompt", "continue_final_message", "padding", "truncation", "max_length"),
-    *("return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
-}
+_OPTIONS = ("tools", "chat_template", "add_generation_prompt", "continue_final_message")
+_RESERVED = {"self", "conversation", "conversations", "messages", "tokenize", *_OPTIONS}
 _PROBE = "is_this_shown"
 
 
@@ -133,6 +130,14 @@ class Chat:
             return "thinking"
         thinks = self._markup or end in template or self._tokenizer.special_id(end) is not None
         return "free" if markup.answer or (thinks and not prompt.rstrip().endswith(end)) else "answer"
+
+
+def with_variables(options: dict[str, Any], variables: Any) -> dict[str, Any]:
+    """For `LLM.chat`, whose `chat_template_kwargs` may also set its options. A server's client cannot."""
+    if isinstance(variables, Mapping):
+        options = options | {name: variables[name] for name in _OPTIONS if name in variables}
+        variables = {name: value for name, value in variables.items() if name not in _OPTIONS}
+    return options | {"chat_template_kwargs": variables}
 
 
 def _checked_variables(variables: Any) -> Mapping[str, Any]:

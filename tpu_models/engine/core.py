@@ -55,18 +55,19 @@ class Engine:
                     pass
 
     def step(self) -> None:
-        """Where steps overlap, requests get the tokens of the step before, while the device runs this one."""
+        """Start a step. Unless it drafts, requests meanwhile get the tokens of the step before."""
         with self.exclusive():
             plans = [scheduler.schedule() for scheduler in self.schedulers]
             computed = self.runner.forward(plans) if any(plan.work for plan in plans) else None
             self._commit()
             if computed is None:
                 return
-            self._uncommitted = plans, self.runner.sample(plans, computed)
+            wait, urgent = self.runner.sample(plans, computed)
+            self._uncommitted = plans, wait
             for scheduler, plan in zip(self.schedulers, plans, strict=True):
                 scheduler.advance(plan)
             self._counts["steps"] += 1
-            if not self.runner.settings.overlap:
+            if urgent:
                 self._commit()
 
     def update(self, model: CausalLM) -> None:

@@ -10,9 +10,8 @@ from jax.sharding import Mesh
 
 from tpu_models.engine.attachments import Piece
 from tpu_models.engine.batches import Placed
-from tpu_models.engine.step import Batch
+from tpu_models.engine.step import Batch, everywhere
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.sharding import named
 
 if TYPE_CHECKING:
     from tpu_models.media.processor import Processor
@@ -25,8 +24,7 @@ def encoder_program(structure: Any, mesh: Mesh | None) -> Any:
     """(weights, *inputs) -> rows, with the model as the flat list of its arrays."""
 
     def encode(weights: list[Any], *inputs: jax.Array) -> jax.Array:
-        rows = jax.tree.unflatten(structure, weights).encode(*inputs)
-        return rows if mesh is None else jax.lax.with_sharding_constraint(rows, named(mesh, (), ()))
+        return everywhere(jax.tree.unflatten(structure, weights).encode(*inputs), mesh)
 
     return jax.jit(encode)
 
@@ -55,6 +53,8 @@ class Encoder:
     def fill(self, weights: list[Any], batch: Batch, placed: Placed) -> Batch:
         """The batch with its attachments' rows and positions. With no rows it keeps the shapes of text."""
         spans = [(row, start, end, r.attachments) for row, (r, start, end) in placed if r.attachments]
+        if spans:
+            batch = batch._replace(tokens=batch.tokens.copy(), positions=batch.positions.copy())
         if any(attached.within(start, end) for _, start, end, attached in spans):
             batch = self.blank(batch)
         for row, start, end, attached in spans:

@@ -19,7 +19,7 @@ from tpu_models.engine import weights as serving
 from tpu_models.engine.adapter import Adapter
 from tpu_models.engine.attaching import Attacher
 from tpu_models.engine.backends import choose_backend, keep_compilations
-from tpu_models.engine.chat import Chat, named_format
+from tpu_models.engine.chat import Chat, named_format, with_variables
 from tpu_models.engine.core import Engine
 from tpu_models.engine.defaults import Defaults
 from tpu_models.engine.encoder import Encoder
@@ -145,7 +145,7 @@ class LLM:
             )
         else:
             live, mesh = model, mesh or serving.mesh_of(model)
-        kernels = choose_backend(backend, mesh)
+        kernels = choose_backend(backend, mesh, exact=live.embed_tokens.dtype == "float32")
         settings = settings.for_model(live.config, live.embed_tokens.dtype.name, kernels.platform)
         folder = live.origin.folder if live.origin else None
         self._defaults = Defaults.read(folder, live.origin.config if live.origin else {})
@@ -154,7 +154,7 @@ class LLM:
         )
         self._attacher = attacher = Attacher(live, self._tokenizer, mm_processor_kwargs)
         self._linear_shapes = linear_shapes(live) if max_lora_rank else {}
-        draft = speculation.open_draft(live) if speculation else None
+        draft = speculation.open_draft(live, kernels.name) if speculation else None
         live = (
             serving.snapshot(live, kernels, mesh)
             if opened is None
@@ -218,16 +218,15 @@ class LLM:
         Beside its raw `text`, each output has `content`, `reasoning_content` and `tool_calls`. `tools`,
         `tool_choice` and `parallel_tool_calls` are as in OpenAI's API.
         """
-        prompt = functools.partial(
-            self._chat.open,
-            tools=tools,
-            tool_choice=tool_choice,
-            parallel_tool_calls=parallel_tool_calls,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-        )
+        options = {
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        prompt = functools.partial(self._chat.open, **with_variables(options, chat_template_kwargs))
         several = isinstance(messages, list | tuple) and messages and not is_conversation(messages)
         return self._complete(
             list(map(prompt, messages if several else [messages])), sampling_params, lora, use_tqdm

@@ -77,7 +77,8 @@ class Request:
         self.room = self.due = 0
         """The length that its pages hold, and that at which one is next published or released."""
         self.drafts: list[int] = []
-        """Guesses at the tokens after `tokens`, which the next step verifies."""
+        """Guesses at the tokens after `tokens`, which the next step verifies. Negative while they are on the
+        device. Before the commit they are cut to those that the step has verified."""
         self.cached: int | None = None
         """The prompt tokens that the prefix cache had when the request first ran."""
         self.hashes: list[bytes] = []

@@ -1,6 +1,5 @@
 """Runs plans on the device: the model's step, then logits for only the rows that need them."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -9,8 +8,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpu_models import hosts
-from tpu_models.engine.batches import Buckets, Placed, assemble, bucket, column
+from tpu_models.engine.batches import Buckets, Computed, Placed, assemble, bucket, column
 from tpu_models.engine.encoder import Encoder
+from tpu_models.engine.latest import Latest
 from tpu_models.engine.memory import allocate, cache_budget
 from tpu_models.engine.outputs import Logprobs
 from tpu_models.engine.pages import Layout
@@ -18,6 +18,7 @@ from tpu_models.engine.sampler import Row, Sampler
 from tpu_models.engine.scheduler import StepPlan, StepResult
 from tpu_models.engine.settings import Settings
 from tpu_models.engine.slots import Slots
+from tpu_models.engine.speculation.pace import Length
 from tpu_models.engine.speculation.proposer import Proposer
 from tpu_models.engine.step import Batch, abstract_pools, programs, take_rows, without_layers
 from tpu_models.kernels.base import Backend, Pages
@@ -30,12 +31,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Computed(NamedTuple):
-    hidden: jax.Array
-    """The final state of each token."""
-    tapped: jax.Array | None
-    placed: Placed
-    started: float
+class Sampled(NamedTuple):
+    wait: Callable[[], StepResult]
+    urgent: bool
+    """Whether the next step cannot be planned without the result."""
 
 
 class Runner:
@@ -86,10 +85,11 @@ class Runner:
     def reset(self) -> None:
         """Start from new pools: an interrupted step may have taken the old ones with it."""
         settings, self.pools = self.settings, []
-        self.sampler = Sampler(settings, self.ranks, self.vocab_size, self.mesh, self._spell)
+        self._latest = Latest(settings, self.ranks, self.mesh)
+        self.sampler = Sampler(settings, self._latest, self.vocab_size, self.mesh, self._spell)
         count = settings.num_blocks * len(self.layout.groups) + 1
         self.pools, draft_pools = jax.tree.map(allocate, self._abstract_pools(count, settings))
-        self.proposer.start(draft_pools, settings, self.buckets)
+        self.proposer.start(draft_pools, settings, self.buckets, self._latest)
         if self.encoder:
             self.encoder.forget()
         if self.slots:
@@ -97,45 +97,47 @@ class Runner:
 
     def forward(self, plans: Sequence[StepPlan]) -> Computed:
         """Start the model's step. Neither this nor `sample` waits for the device."""
-        started, size = time.perf_counter(), bucket(self.buckets.tokens, max(plan.size for plan in plans))
-        batch, placed = assemble(plans, size, self.settings.max_num_seqs)
-        if self.encoder:
-            batch = self.encoder.fill(self.weights, batch, placed)
+        size = bucket(self.buckets.tokens, max(plan.size for plan in plans))
+        plain, placed = assemble(plans, size, self.settings.max_num_seqs)
+        batch = self.encoder.fill(self.weights, plain, placed) if self.encoder else plain
         if self.slots:
             batch = self.slots.fill(batch, placed)
-        computed = Computed(*self._forward(batch), placed, started)
+        computed = Computed(*self._forward(batch), plain, placed)
         if self._watcher:
             self._watcher(computed)
         return computed
 
-    def sample(self, plans: Sequence[StepPlan], computed: Computed) -> Callable[[], StepResult]:
-        """Sample after each request's last token and its drafts. Gives a function that waits for that."""
+    def sample(self, plans: Sequence[StepPlan], computed: Computed) -> Sampled:
+        """Sample after each request's last token, and after each of its drafts."""
         result, rows, waits = StepResult(), [], []
         self._score_prompts(computed.hidden, computed.placed, result)
+        for request, drafts in self.proposer.reveal().items():
+            request.drafts = drafts[: len(request.drafts)]
         for first, (request, start, end) in computed.placed:
             known = len(request.tokens)
             if end >= known and request.slot >= 0:  # It may have ended with the step before.
                 rows.append((last := first + known - 1 - start, (request, 0)))
-                if end > known:
-                    rows += [(last + depth, (request, depth)) for depth in range(1, end - known + 1)]
+                if request.drafts:
+                    del request.drafts[end - known :]
+                    rows += [(last + n, (request, n)) for n in range(1, len(request.drafts) + 1)]
         for logits, some in self.logits(computed.hidden, rows):
             tokens = self.sampler.sample(logits, some)
-            counts = [None if request.plain else request.params.logprobs for request, _ in some]
             tokens.copy_to_host_async()
+            counts = [None if request.plain else request.params.logprobs for request, _ in some]
             report = self.sampler.report(logits, tokens, counts) if set(counts) != {None} else None
             waits.append((some, tokens, report))
+        speculator = self.speculator
+        length = speculator.choose(computed) if speculator else Length(0)
 
         def wait() -> StepResult:
-            while waits:
-                some, tokens, report = waits.pop(0)
+            for some, tokens, report in waits:
                 _accept(result, some, np.asarray(tokens).tolist(), report() if report else ())
+            if speculator:
+                result.drafts = speculator.draft(plans, computed, result, length)
             return result
 
-        if self.speculator:
-            wait()
-            seconds = time.perf_counter() - computed.started
-            result.drafts = self.speculator.draft(plans, computed.tapped, result, seconds)
-        return wait
+        verifies = speculator is not None and any(request.drafts for _, (request, _) in rows)
+        return Sampled(wait, urgent=verifies or length.usual > 0)
 
     def logits(self, hidden: jax.Array, rows: Sequence[tuple[int, T]]) -> Iterator[tuple[jax.Array, list[T]]]:
         """A bucket at a time: the logits of these rows of `hidden`, with what the caller paired them with."""
@@ -165,7 +167,7 @@ class Runner:
                     self.sampler.warmup(self.programs.head(self._ends, picked))
 
     def _forward(self, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
-        batch = batch._replace(latest=self.sampler.latest)
+        batch = batch._replace(latest=self._latest.tokens)
         states, self.pools = self.programs.forward(self.weights, self.pools, batch)
         return states
 

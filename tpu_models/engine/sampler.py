@@ -1,6 +1,5 @@
 """The host's side of sampling: from requests to the device's arguments, and from its results to objects."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from jax.sharding import Mesh
 
 from tpu_models.engine import sampling
 from tpu_models.engine.batches import column
+from tpu_models.engine.latest import Latest
 from tpu_models.engine.memory import allocate
 from tpu_models.engine.outputs import Logprob, Logprobs
 from tpu_models.engine.params import SamplingParams
@@ -32,29 +32,26 @@ class Sampler:
     def __init__(
         self,
         settings: Settings,
-        ranks: int,
+        latest: Latest,
         vocab_size: int,
         mesh: Mesh | None,
         spell: Callable[[int], str | None],
     ) -> None:
         self._slots, self._width = settings.max_num_seqs, settings.max_drafts + 1
-        self._shape, self._everywhere = (ranks * self._slots, vocab_size), named(mesh, (), ())
+        self._shape, self._everywhere = (latest.slots, vocab_size), named(mesh, (), ())
         self._spell = spell
         self._history: History | None = None
         self._known: dict[int, tuple[Request, int]] = {}
         """Whose history each slot holds, and up to which length."""
-        self.latest: jax.Array | None = None
-        """For steps that overlap: the token that each slot sampled last."""
-        if settings.overlap:
-            self.latest = allocate(jax.ShapeDtypeStruct(self._shape[:1], np.int32, sharding=self._everywhere))
+        self._latest = latest
 
     def warmup(self, logits: jax.Array) -> None:
         restricted = sampling.restrict(logits, self._all_allowed(len(logits)))
         for temperature in (0, 1):
             request = Request([0], SamplingParams(temperature=temperature, presence_penalty=1), max_length=2)
-            request.slot, latest = 0, self.latest
+            request.slot, kept = 0, self._latest.tokens
             self.report(logits, self.sample(restricted, [(request, 0)]), [0])
-            self.latest = latest
+            self._latest.tokens = kept
         self.report(logits, np.zeros(len(logits), np.int32), [0])
 
     def sample(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
@@ -65,10 +62,8 @@ class Sampler:
             logits = self._penalize(logits, rows)
         filters = self._filters(rows, len(logits))
         tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
-        if self.latest is not None:
-            slots = [request.rank * self._slots + request.slot for request, _ in rows]
-            padded = column(slots, len(logits), np.int32, len(self.latest))
-            self.latest = _remember(self._everywhere)(self.latest, padded, tokens)
+        places = [request.rank * self._slots + request.slot for request, _ in rows]
+        self._latest.write(column(places, len(logits), np.int32, self._latest.nowhere), tokens)
         return tokens
 
     def report(
@@ -132,7 +127,7 @@ class Sampler:
         fresh, drafts = np.full((2, size, self._width), vocab_size, np.int32)
         for index, (request, depth) in enumerate(rows):
             if _is_penalized(request):
-                slots[index] = slot = request.rank * self._slots + request.slot
+                slots[index] = slot = self._latest.place(request)
                 tokens = self._catch_up(slot, request)
                 fresh[index, : len(tokens)], drafts[index, :depth] = tokens, request.drafts[:depth]
         penalties = Penalties(
@@ -155,16 +150,6 @@ class Sampler:
             return request.tokens[length:]
         self._history = sampling.install(self._history, slot, _history(request, self._shape[1]))
         return []
-
-
-@functools.lru_cache(maxsize=16)
-def _remember(sharding: jax.sharding.Sharding) -> Callable[..., jax.Array]:
-    """Its result has one sharding, as another would compile the step anew."""
-
-    def remember(latest: jax.Array, slots: jax.Array, tokens: jax.Array) -> jax.Array:
-        return latest.at[slots].set(tokens, mode="drop")
-
-    return jax.jit(remember, out_shardings=sharding)
 
 
 def _is_penalized(request: Request) -> bool:

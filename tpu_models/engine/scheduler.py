@@ -112,7 +112,7 @@ class Scheduler:
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
         generated = 0
-        for request, _, end in plan.work:
+        for request, _, _ in plan.work:
             if request.prompt_logprobs is not None:
                 request.prompt_logprobs += result.prompt_logprobs.get(request, ())
             if tokens := result.tokens.get(request):
@@ -120,7 +120,7 @@ class Scheduler:
                     request.append(tokens[0])
                     generated += 1
                 else:
-                    self._append(request, end - len(request.tokens), tokens, result.logprobs.get(request, ()))
+                    self._append(request, tokens, result.logprobs.get(request, ()))
                 if result.drafts:
                     room = max(0, request.max_length - len(request.tokens) - 1)
                     request.drafts = result.drafts.get(request, [])[:room]
@@ -128,14 +128,14 @@ class Scheduler:
                 self.remove(request)
         self.counts["generated_tokens"] += generated
 
-    def _append(self, request: Request, drafted: int, tokens: list[int], reports: Sequence[Logprobs]) -> None:
+    def _append(self, request: Request, tokens: list[int], reports: Sequence[Logprobs]) -> None:
         for token, logprobs in zip_longest(tokens, reports):
             if request.finish_reason is None and token == NO_TOKEN:
                 request.fail(Error(_NO_TOKEN_MESSAGE))
             elif request.finish_reason is None:
                 request.append(token, logprobs)
                 self.counts["generated_tokens"] += 1
-        request.drafts = []
+        drafted, request.drafts = len(request.drafts), []
         if drafted:
             self.counts.update(verifications=1, drafted_tokens=drafted, accepted_tokens=len(tokens) - 1)
             # What was computed for rejected drafts is written over later.

@@ -27,7 +27,7 @@ def log_probs(llm: LLM, token_ids: Sequence[int]) -> np.ndarray:
         scheduler.add(request)
         while request.computed < length:
             plans = [each.schedule() for each in engine.schedulers]
-            hidden, _, ((_, (_, start, end)),), _ = runner.forward(plans)
+            hidden, _, _, ((_, (_, start, end)),) = runner.forward(plans)
             for logits, positions in runner.logits(hidden, list(enumerate(range(start, end)))):
                 result[positions] = log_softmax(np.asarray(logits)[: len(positions)], axis=-1)
             scheduler.advance(plans[0])

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -44,8 +43,6 @@ class Settings:
     max_lora_rank: int = 0
     """Zero for an engine without slots for adapters."""
     max_loras: int = 4
-    overlap: bool = False
-    """Whether a step starts before the host has read the tokens of the one before."""
     max_drafts: int = 0
     lookahead: int = 0
     """Positions that a draft model writes beyond a step."""
@@ -73,7 +70,6 @@ class Settings:
             max_num_batched_tokens=tokens,
             max_num_seqs=min(self.max_num_seqs or (64 if platform == "cpu" else 256), tokens),
             block_size=self.block_size or (256 if platform == "tpu" else 16),
-            overlap=platform != "cpu" or bool(os.environ.get("OVERLAP")),
             kv_cache_dtype=dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype,
         )
 
@@ -101,10 +97,7 @@ class Settings:
             )
         if longest < length:
             _log.warning("The cache limits a sequence to %d tokens, of the model's %d.", longest, length)
-        # Drafting needs the tokens on the host.
-        return replace(
-            self, max_model_len=longest, num_blocks=blocks, overlap=self.overlap and not self.max_drafts
-        )
+        return replace(self, max_model_len=longest, num_blocks=blocks)
 
 
 def context_of(config: DecoderConfig) -> int:

@@ -17,7 +17,7 @@ from tpu_models.layers.passes import PagedPass
 from tpu_models.sharding import constrain, named
 
 AWAITED = -2
-"""In a batch, `AWAITED - slot` stands for the token that the slot sampled last."""
+"""In a batch, `AWAITED - i` stands for `latest[i]`."""
 
 
 class Batch(NamedTuple):
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     features: Any = None
     """`[T, D]` from an encoder, for the rows whose token is -1."""
     latest: Any = None
-    """The token that each slot sampled last, which the host may not have seen yet."""
+    """Tokens that the host may not have seen yet. A row that finds a negative one there is padding."""
     adapters: Any = None
     """A `Selection` of adapters, if any row has one."""
 
@@ -57,15 +57,14 @@ def programs(
     `taps` are the layers whose inputs a draft model reads.
     """
 
-    def everywhere(x: jax.Array) -> jax.Array:
-        return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, (), ()))
-
     def forward(weights: list[Any], pools: list[Pages], batch: Batch) -> tuple[Any, list[Pages]]:
         model = jax.tree.unflatten(structure, weights)
-        pass_ = paged_pass(batch, backend, mesh, pools, layout)
         tokens = batch.tokens
         if batch.latest is not None:
-            tokens = jnp.where(tokens <= AWAITED, batch.latest[jnp.maximum(AWAITED - tokens, 0)], tokens)
+            awaited = tokens <= AWAITED
+            tokens = jnp.where(awaited, batch.latest[jnp.maximum(AWAITED - tokens, 0)], tokens)
+            batch = batch._replace(live=batch.live & ~(awaited & (tokens < 0)))
+        pass_ = paged_pass(batch, backend, mesh, pools, layout)
         if batch.adapters is not None:
             batch.adapters.attach(model)
         x = model.embed(jnp.maximum(tokens, 0))
@@ -76,9 +75,14 @@ def programs(
         return jax.tree.map(lambda x: constrain(x, ("batch",)), (hidden, tapped)), pass_.pools
 
     def head(weights: list[Any], hidden: jax.Array) -> jax.Array:
-        return everywhere(jax.tree.unflatten(structure, weights).logits(hidden))
+        return everywhere(jax.tree.unflatten(structure, weights).logits(hidden), mesh)
 
     return Programs(jax.jit(forward, donate_argnums=1), jax.jit(head))
+
+
+def everywhere(x: jax.Array, mesh: Mesh | None) -> jax.Array:
+    """Whole on every device, so that every host can read it."""
+    return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, (), ()))
 
 
 def without_layers(model: CausalLM) -> list[Any]:

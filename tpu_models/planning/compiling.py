@@ -45,6 +45,8 @@ def compile_step(deployment: Deployment, tokens: int) -> tuple[Program, str]:
     pages = -(-settings.max_model_len // settings.block_size)
     idle = StepPlan([], np.zeros((len(deployment.layout.groups), 1, pages), np.int32))
     batch, _ = assemble([idle] * sharding.attention_ranks(mesh), tokens, settings.max_num_seqs)
+    slots = sharding.attention_ranks(mesh) * settings.max_num_seqs
+    batch = batch._replace(latest=np.zeros(slots, np.int32))
     return _compile(deployment, "forward", tokens, pools, pools, batch)
 
 

@@ -11,7 +11,7 @@ from tpu_models.layers.decoder import CausalLM
 from weight_mapping.errors import ConfigError
 
 MAX_DRAFTS = 16
-_ONLY = {"eagle3": {"model", "revision"}, "ngram": {"prompt_lookup_min", "prompt_lookup_max"}}
+_ONLY = {"eagle3": {"model", "revision", "quantization"}, "ngram": {"prompt_lookup_min", "prompt_lookup_max"}}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class SpeculativeConfig:
     """None lets the engine draft as many as pay."""
     model: Any = None
     revision: str | None = None
+    quantization: Any = "auto"
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 4
 
@@ -53,10 +54,18 @@ class SpeculativeConfig:
 
     @property
     def most(self) -> int:
-        return self.num_speculative_tokens or (4 if self.method == "eagle3" else 7)
+        return self.num_speculative_tokens or 7
 
-    def open_draft(self, target: CausalLM) -> Opened | None:
+    def open_draft(self, target: CausalLM, backend: str) -> Opened | None:
         """From headers alone, so that a draft that does not fit is refused before the target loads."""
+        from tpu_models.checkpoints import quantize
         from tpu_models.checkpoints.drafts import open_draft
 
-        return open_draft(self.model, target, revision=self.revision) if self.method == "eagle3" else None
+        if self.method != "eagle3":
+            return None
+        draft, recipe = open_draft(self.model, target, revision=self.revision), self.quantization
+        if recipe == "auto":  # A draft only guesses, and on a CPU its time is that of reading its weights.
+            recipe = "int8" if backend == "cpu" and target.embed_tokens.dtype != "float32" else "none"
+        if recipe != "none":
+            draft.weights = quantize.apply(draft.model, draft.weights, recipe)
+        return draft

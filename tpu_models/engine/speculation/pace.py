@@ -1,59 +1,68 @@
 """How many tokens to draft: as many as pay, by measured times and acceptance."""
 
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from statistics import median_low
+from typing import NamedTuple
 
 _MEMORY = 0.95
 """What remains of the evidence on acceptance after each step that adds to it."""
 _PROBE_SHARE = 0.01
 """Of the time, spent on trying a length that does not look the best."""
+_LEAST_COST = 0.05
+"""Of drafting at all, beside a plain step: the next step must then wait for the host."""
+_FEW = 2
+
+
+class Length(NamedTuple):
+    usual: int
+    """The drafts that pay on average."""
+    odds: float = 0
+    """Above zero, a proposer that knows how likely its drafts are goes on for as long as they are, together,
+    at least this likely: less far than usual where it is unsure, and further where it is sure."""
 
 
 class _Times:
-    """Recent seconds by the count of drafts. The least counts, as compiling and other programs only add."""
+    """Recent seconds from one step's tokens to the next's, by the count of drafts that were made between."""
 
     def __init__(self) -> None:
-        self.seen: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=4))
+        self.seen: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))
 
     def known(self, count: int) -> bool:
-        return len(self.seen[count]) >= 2
+        return len(self.seen[count]) >= 3
 
     def of(self, count: int) -> float:
         """A count that is not known yet gets the time of a lower one, so that it is tried if it may pay."""
-        return next((min(self.seen[lower]) for lower in range(count, -1, -1) if self.known(lower)), 0.0)
-
-
-@dataclass
-class _Costs:
-    verifying: _Times = field(default_factory=_Times)
-    proposing: _Times = field(default_factory=_Times)
+        return median_low(self.seen[next(lower for lower in range(count, -1, -1) if self.known(lower))])
 
 
 class Pace:
     def __init__(self, most: int, fixed: bool) -> None:
         self.most, self.fixed = most, fixed
-        self._costs: defaultdict[int, _Costs] = defaultdict(_Costs)
+        self._times: defaultdict[int, _Times] = defaultdict(_Times)
         """By the batch's size, in powers of two: spare arithmetic makes drafts cheap only in small ones."""
         self._accepted = self._rejected = 0.0
         self._last, self._steady, self._upwards = 0, 0, True
 
-    def choose(self, batch: int) -> int:
+    def choose(self, batch: int) -> Length:
         if self.fixed:
-            return self.most
-        costs = self._costs[batch.bit_length()]
-        if not costs.verifying.known(0):
-            return 0
+            return Length(self.most)
+        times = self._times[batch.bit_length()]
+        if not times.known(0):
+            return Length(0)
         rate, counts = (self._accepted + 0.5) / (self._accepted + self._rejected + 1), range(self.most + 1)
-        seconds = [costs.verifying.of(count) + costs.proposing.of(count) for count in counts]
+        # Times are from different moments, and a lucky one must not make a draft look cheaper than none.
+        seconds = [max(times.of(count), times.of(0) * (1 + _LEAST_COST * bool(count))) for count in counts]
         speeds = [
             sum(rate**n for n in range(count + 1)) / (seconds[count] * (1 + 0.02 * count)) for count in counts
         ]
         best = speeds.index(max(speeds))
         other = best + 1 if best == 0 or (self._upwards and best < self.most) else best - 1
         if self._steady >= max(8, (speeds[best] / speeds[other] - 1) / _PROBE_SHARE):
-            self._upwards = not self._upwards
-            return other
-        return best
+            self._upwards, self._steady = not self._upwards, 0
+            return Length(other)
+        # One more draft pays after `best - 1` average ones, and not after `best`. In a large batch some
+        # request is always sure, and every other would wait for it.
+        return Length(best, rate ** (best - 0.5) if best and batch <= _FEW else 0)
 
     def verified(self, batch: int, drafted: int, accepted: int, rejected: int, seconds: float | None) -> None:
         """`rejected` counts the sequences that refused a draft. A step with prefill has no `seconds`."""
@@ -63,7 +72,4 @@ class Pace:
         count = -(-drafted // batch)
         self._last, self._steady = count, self._steady + 1 if count == self._last else 0
         if seconds is not None:
-            self._costs[batch.bit_length()].verifying.seen[count].append(seconds)
-
-    def proposed(self, batch: int, count: int, seconds: float) -> None:
-        self._costs[batch.bit_length()].proposing.seen[count].append(seconds)
+            self._times[batch.bit_length()].seen[count].append(seconds)

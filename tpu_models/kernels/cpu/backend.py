@@ -29,14 +29,17 @@ class Pool:
 
 
 class CpuBackend(Backend):
-    """C++ kernels for `isa`: by default `$TPU_MODELS_CPU_ISA`, or the fastest that this CPU has."""
+    """C++ kernels for `isa`: by default `$TPU_MODELS_CPU_ISA`, or the fastest that this CPU has.
+
+    Integer weights meet float inputs as 16-bit fixed point, or with `exact` as the sum of two such numbers.
+    """
 
     name = "cpu"
     packs = True
     activation_dtype = "float32"
 
-    def __init__(self, isa: str | None = None) -> None:
-        self.isa = library.choose(isa)
+    def __init__(self, isa: str | None = None, *, exact: bool = False) -> None:
+        self.isa, self._exact = library.choose(isa), exact
         self._arena = Arena()
 
     def __eq__(self, other: object) -> bool:
@@ -55,7 +58,7 @@ class CpuBackend(Backend):
             notice(
                 f"The native CPU kernels cannot run some {kind} weights, which take the much slower XLA path."
             )
-        return packed
+        return packed and dataclasses.replace(packed, exact=self._exact)
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pool:
         if dtype not in _PAGE_BYTES:

@@ -43,6 +43,8 @@ class CpuPacked(Packed):
     layout: Layout = dataclasses.field(metadata={"static": True})
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     """Of the weight before it was packed."""
+    exact: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether to multiply again by what the kernel's 16-bit inputs lose, so that float32 stays whole."""
 
     @classmethod
     def matmuls(cls, x: jax.Array, weights: Sequence["CpuPacked"]) -> list[jax.Array]:
@@ -52,17 +54,34 @@ class CpuPacked(Packed):
             rows = _rows_of(x, layout)
             shapes = [_floats(len(rows), weight.shape[0]) for weight in alike.values()]
             data = [weight.data for weight in alike.values()]
-            results.update(zip(alike, layout.call("matmuls", shapes)(rows, *data), strict=True))
+            parts = _parts(rows, layout, any(weight.exact for weight in alike.values()))
+            products = zip(*(layout.call("matmuls", shapes)(part, *data) for part in parts), strict=True)
+            results.update(zip(alike, map(_total, products), strict=True))
         return [results[i].reshape(*x.shape[:-1], weight.shape[0]) for i, weight in enumerate(weights)]
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
         call = self.layout.call("grouped_matmul", _floats(len(x), self.shape[-1]))
-        return call(_rows_of(x, self.layout), sizes.astype(jnp.int32), self.data)
+        parts = _parts(_rows_of(x, self.layout), self.layout, self.exact)
+        return _total([call(part, sizes.astype(jnp.int32), self.data) for part in parts])
 
     def rows(self, ids: jax.Array) -> jax.Array:
         outputs, inputs = self.shape
         call = self.layout.call("rows", _floats(ids.size, inputs))
         return call(ids.astype(jnp.int32), self.data, outputs=np.int64(outputs)).reshape(*ids.shape, inputs)
+
+
+def _parts(rows: jax.Array, layout: Layout, exact: bool) -> list[jax.Array]:
+    """Terms of a sum. The first is the rows on the grid that `prepare_row` in native/inputs.h rounds to."""
+    if not exact or layout.rounding or layout.codes not in ("int8", "int4", "fp4"):
+        return [rows]
+    chunks = jnp.pad(rows, ((0, 0), (0, -layout.inputs % layout.block))).reshape(len(rows), -1, layout.block)
+    step = jnp.maximum(jnp.abs(chunks).max(-1, keepdims=True) / 32767, 2.0**-126)
+    rounded = (jnp.round(chunks / step) * step).reshape(len(rows), -1)[:, : layout.inputs]
+    return [rounded, rows - rounded]
+
+
+def _total(terms: Sequence[jax.Array]) -> jax.Array:
+    return sum(terms[1:], terms[0])
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:

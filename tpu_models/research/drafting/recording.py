@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_models.engine.batches import Computed
 from tpu_models.engine.llm import LLM
 from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
-from tpu_models.engine.runner import Computed
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.research.drafting.examples import LONGEST
 
