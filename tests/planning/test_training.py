@@ -25,5 +25,4 @@ def test_a_lora_step_has_flash_attention_and_a_fraction_of_the_logits(tmp_path):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         compiled = jax.jit(gradient).lower(model, tokens).compile()
     scratch, logits = compiled.memory_analysis().temp_size_in_bytes, 8 * 4096 * model.config.vocab_size * 4
-    print(scratch, logits / mesh.size)
     assert "splash" in compiled.as_text() and scratch < logits / mesh.size / 2

@@ -206,7 +206,7 @@ def _adapter(
     name: str, parts: Mapping[str, Tensor], shape: tuple[int, ...], config: Mapping[str, Any]
 ) -> Adapter:
     rank = _setting(config, "r", "rank_pattern", name)
-    wanted = {"lora_A": (rank, shape[1]), "lora_B": (shape[0], rank)}
+    wanted: dict[str, tuple[float, ...]] = {"lora_A": (rank, shape[1]), "lora_B": (shape[0], rank)}
     if "base_layer" in parts:  # PEFT stores a targeted head's frozen weight too.
         wanted["base_layer"] = shape
         _log.warning(f"The adapter holds a copy of the base weight of {name}. The model keeps its own.")

@@ -3,6 +3,7 @@
 import html
 import itertools
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from tpu_models.layers.params import Frozen
 from weight_mapping.files import readable
 
 _COLUMNS = ("Name", "Shape", "Type", "Split", "Parameters", "Size")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _NUMERIC = 4
 """The columns from this one on are aligned to the right."""
 
@@ -44,24 +46,28 @@ def as_html(model: nnx.Module) -> str:
 
 
 def _describe(model: nnx.Module) -> tuple[str, list[tuple[str, ...]]]:
-    alike: dict[tuple[Any, ...], list[tuple[int, nnx.Variable]]] = {}
-    variables = []
+    alike: dict[tuple[str, ...], dict[int, nnx.Variable]] = {}
     for path, module in nnx.iter_modules(model):
         for name, variable in vars(module).items():
             if isinstance(variable, nnx.Variable) and hasattr(value := variable.get_value(), "shape"):
-                at = next((n for n, part in enumerate(path) if isinstance(part, int)), len(path))
-                pattern = ".".join(
-                    map(str, (*path[:at], *("*" for _ in path[at:][:1]), *path[at + 1 :], name))
+                dotted = ".".join(map(str, (*path, name)))
+                number = _NUMBER.search(dotted)
+                shape, kind = (
+                    " x ".join(map(str, value.shape)),
+                    _type(value, getattr(module, "activations", None)),
                 )
-                kind = _type(value, getattr(module, "activations", None))
-                shape = " x ".join(map(str, value.shape))
-                alike.setdefault((pattern, shape, kind, _split(value)), []).append((path[at:][:1], variable))
-                variables.append(variable)
-    rows = []
-    for (pattern, *cells), members in sorted(alike.items()):
-        numbers, held = zip(*members, strict=True)
-        name = pattern.replace("*", _ranges(itertools.chain(*numbers)))
-        rows.append((name, *cells, f"{_count(held):,}", readable(_bytes(held))))
+                key = (_NUMBER.sub("*", dotted, count=1), shape, kind, _split(value))
+                alike.setdefault(key, {})[int(number[0]) if number else 0] = variable
+    rows = [
+        (
+            name.replace("*", _ranges(held)),
+            *cells,
+            f"{_count(held.values()):,}",
+            readable(_bytes(held.values())),
+        )
+        for (name, *cells), held in sorted(alike.items())
+    ]
+    variables = [variable for held in alike.values() for variable in held.values()]
     title = f"{type(model).__name__}: {_count(variables):,} parameters, {readable(_bytes(variables))}"
     if adapters := _count(each for each in variables if isinstance(each, nnx.LoRAParam)):
         title += f", with {adapters:,} parameters in adapters"
@@ -93,7 +99,7 @@ def _split(value: Any) -> str:
 
 
 def _place(array: Any) -> str:
-    where = getattr(array, "sharding", None)
+    where: Any = getattr(array, "sharding", None)
     if hasattr(where, "mesh"):
         return "on a mesh of " + ", ".join(f"{name}={size}" for name, size in where.mesh.shape.items())
     if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer | None):

@@ -31,7 +31,7 @@ def capture(
     if not isinstance(edits, Mapping) or not isinstance(patterns, Iterable):
         raise ConfigError("Patterns are a list of strings, and edits a dict from a pattern to a function.")
     twin = jax.tree.map(lambda leaf: leaf, model)  # Probes go on new modules around the same arrays.
-    owners = modules(twin)
+    owners: dict[str, Any] = modules(twin)
     sites = {
         f"{path}.{point}".rstrip("."): (path, point)
         for path, module in owners.items()

@@ -39,7 +39,7 @@ def points(module: Any) -> tuple[str, ...]:
 def attach(module: Any, point: str, hook: Hook, keep: bool) -> None:
     """`module.probe` must exist. What `hook` returns takes the value's place."""
     if not isinstance(module, _Output):
-        module.__class__ = _probed(_kind(module), type(module))
+        module.__class__ = _probed(_kind(module), module.__class__)
     module.probe.hooks[point] = hook
     if keep:
         module.probe.kept.add(point)
