@@ -13,8 +13,8 @@ import pytest
 
 import tpu_models as tm
 from tests.families import checkpoint, reference_logits
-from tests.texts import BOS, byte_tokenizer, text_checkpoint, text_reference
-from tpu_models import cli
+from tests.texts import BOS, byte_tokenizer, copy_of, text_checkpoint, text_reference
+from tpu_models import cli, models
 from tpu_models.cli.prompt_files import read_prompts
 from tpu_models.layers import norm
 
@@ -109,6 +109,24 @@ def test_generate_sizes_the_slots_for_its_adapter(run, tmp_path):
         0,
         answer("Hi", adapted) + "\n",
     )
+
+
+def test_a_users_file_registers_an_architecture_for_any_command(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "_KNOWN", copy.copy(models._KNOWN))
+    folder = copy_of(text_checkpoint(), tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"architectures": ["Mine"], "model_type": "mine"})
+    )
+    (tmp_path / "my model.py").write_text(
+        "import dataclasses, tpu_models\nfrom tpu_models.models.llama import LLAMA\n"
+        "tpu_models.register(dataclasses.replace(LLAMA, names=('Mine',)))"
+    )
+    assert run("inspect", folder)[0] == 2
+    assert run("--import", tmp_path / "my model.py", "inspect", folder)[0] == 0
+    for missing in ("absent.py", "absent_module"):
+        status, _, error = run("--import", missing, "inspect", folder)
+        assert status == 2 and missing in error
 
 
 def test_help_imports_nothing_heavy():

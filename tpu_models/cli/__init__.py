@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import sys
+from importlib.util import module_from_spec, spec_from_file_location
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,7 @@ from typer.core import TyperCommand
 
 import tpu_models
 from tpu_models.cli.options import with_flag_groups
-from weight_mapping.errors import Error
+from weight_mapping.errors import ConfigError, Error
 
 _COMMANDS = (
     "generate",
@@ -68,8 +69,28 @@ def _about(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
+    plugins: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--import", help="A Python file or module that registers an architecture. May be repeated."
+        ),
+    ] = None,
 ) -> None:
-    """Run, inspect and convert transformer models in JAX."""
+    """Run, serve, inspect and convert transformer models in JAX."""
+    for name in plugins or ():
+        _import(name)
+
+
+def _import(name: str) -> None:
+    """Other errors in the user's own code keep their traceback."""
+    try:
+        if not name.endswith(".py"):
+            importlib.import_module(name)
+        elif (spec := spec_from_file_location(f"_plugin_{len(sys.modules)}", name)) and spec.loader:
+            sys.modules[spec.name] = module = module_from_spec(spec)
+            spec.loader.exec_module(module)
+    except (ModuleNotFoundError, FileNotFoundError) as error:
+        raise ConfigError(f"--import {name}: {error}.") from None
 
 
 def main() -> None:

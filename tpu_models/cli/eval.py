@@ -2,15 +2,12 @@
 
 import json
 import sys
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from tpu_models.cli.options import EngineFlags, Source, _speculation, parse_json, parse_mesh
+from tpu_models.cli.options import EngineFlags, Source
 from weight_mapping.errors import ConfigError
-
-_PARSERS = {"mesh": parse_mesh, "mm_processor_kwargs": parse_json, "speculative_config": _speculation}
 
 
 def eval(
@@ -30,9 +27,8 @@ def eval(
     from lm_eval.__main__ import cli_evaluate
 
     # As `--model_args`, the flags are also recorded with the results.
-    defaults = asdict(EngineFlags())
-    given = {name: value for name, value in asdict(engine).items() if value != defaults[name]}
-    given |= {name: parse(given[name]) for name, parse in _PARSERS.items() if name in given}
+    defaults = EngineFlags().arguments()
+    given = {name: value for name, value in engine.arguments().items() if value != defaults[name]}
     arguments = json.dumps({"pretrained": model} | given)
     sys.argv = ["lm-eval", "run", "--model", "tpu-models", "--model_args", arguments, *harness]
     try:

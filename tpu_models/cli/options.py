@@ -70,9 +70,15 @@ class EngineFlags:
 
         if self.max_lora_rank is None:
             changes["max_lora_rank"] = max(map(largest_rank, filter(None, adapters)), default=None)
-        parsed = {"mesh": parse_mesh(self.mesh), "mm_processor_kwargs": parse_json(self.mm_processor_kwargs)}
-        parsed["speculative_config"] = _speculation(self.speculative_config)
-        return LLM(source, **asdict(self) | parsed | changes)
+        return LLM(source, **self.arguments() | changes)
+
+    def arguments(self) -> dict[str, Any]:
+        """For `LLM`."""
+        return asdict(self) | {
+            "mesh": parse_mesh(self.mesh),
+            "mm_processor_kwargs": parse_json(self.mm_processor_kwargs),
+            "speculative_config": _speculation(self.speculative_config),
+        }
 
 
 @dataclass(frozen=True)
