@@ -54,7 +54,7 @@ def step_time(llm: tm.LLM, count: int, context: int, steps: int, settings: Any, 
     engine, rng = llm._engine, np.random.default_rng()
     params = tm.SamplingParams(max_tokens=None, ignore_eos=True, **settings)
     prompts = [rng.integers(256, 8000, context + rng.integers(256)) for _ in range(count)]
-    requests = [llm._requests(prompt, params)[0] for prompt in prompts]
+    requests = [llm._intake.requests(prompt, params)[0] for prompt in prompts]
     engine.add(requests)
     while not all(request.generated > 2 for request in requests):
         engine.step()

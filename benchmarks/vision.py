@@ -34,7 +34,9 @@ def ours(tower: dict[str, Any], dtype: str) -> Encode:
     runner = llm._engine.runner
 
     def encode(image: Image.Image) -> Any:
-        _, attachments = llm._attacher.attach({"multi_modal_data": {"image": image}}, [1], llm.max_model_len)
+        _, attachments = llm._intake.attacher.attach(
+            {"multi_modal_data": {"image": image}}, [1], llm.max_model_len
+        )
         return runner.encoder.rows(runner.weights, attachments.pieces[0])
 
     return encode

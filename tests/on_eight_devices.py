@@ -116,3 +116,32 @@ def test_matmuls_that_leave_the_kernels_on_another_device_say_so(caplog):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[1:2]), ("model",))
     tm.LLM(recorded("llama")[0], mesh=mesh, **SMALL | {"backend": "cpu"})
     assert "Matmuls run on plain XLA" in caplog.text
+
+
+def test_adapters_and_new_weights_on_a_mesh_equal_the_dense_pass_and_compile_nothing(tmp_path):
+    from tests.compiles import compilations
+
+    folder, rng = recorded("llama")[0], np.random.default_rng(0)
+    llm = tm.LLM(folder, mesh={"data": 2, "model": 2}, max_lora_rank=4, max_loras=1, **SMALL)
+    models = {None: tm.load(folder, mesh=ALONE)}
+    for name in "ab":
+        models[tmp_path / name] = model = tm.load(folder, mesh=ALONE)
+        tm.add_lora(model, rank=3)
+        nnx.update(
+            model,
+            jax.tree.map(
+                lambda x: x + rng.normal(0, 0.1, x.shape).astype("f"), nnx.state(model, nnx.LoRAParam)
+            ),
+        )
+        tm.save_lora(model, tmp_path / name)
+    llm.warmup()
+    prompt, params = TOKENS[0, :6].tolist(), tm.SamplingParams(temperature=0, max_tokens=3, logprobs=0)
+    llm.update_weights(models[None])
+    with compilations() as compiled:
+        llm.update_weights(models[None])
+        results = llm.generate([prompt] * 3, params, lora=list(models))
+    assert not compiled
+    for model, (output,) in zip(models.values(), (result.outputs for result in results), strict=True):
+        expected = tm.log_probs(model, [prompt + output.token_ids])[0, 6:].sum()
+        assert output.cumulative_logprob == pytest.approx(float(expected), abs=1e-4)
+    assert len({result.outputs[0].cumulative_logprob for result in results}) == 3

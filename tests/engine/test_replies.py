@@ -265,7 +265,7 @@ def test_markup_that_is_not_in_the_vocabulary_is_spelled_out():
         checkpoint(), tokenizer=text_checkpoint(), reply_format="qwen", max_model_len=256, num_blocks=64
     )
     for answer, allowed in [(TAGGED, True), (TAGGED.replace("city", "town"), False)]:
-        (request,) = llm._chat_requests(HI, tm.SamplingParams(max_tokens=None), tools=STRICT)
+        (request,) = llm._intake.chat_requests(HI, tm.SamplingParams(max_tokens=None), tools=STRICT)
         for token in [*f"<think>a<b</think>\n\nc<d {answer}".encode(), 257]:
             if request.finish_reason is None:
                 request.append(token)

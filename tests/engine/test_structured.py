@@ -40,7 +40,7 @@ def params(form, **others):
 
 
 def request(form, **others):
-    return engine()._requests("Hi", params(form, **others))[0]
+    return engine()._intake.requests("Hi", params(form, **others))[0]
 
 
 def valid(text):
@@ -140,7 +140,7 @@ def test_threads_share_one_compiled_grammar_and_parameters_carry_it():
     first = request({"json": SCHEMA})
     with ThreadPoolExecutor(4) as pool:
         others = list(pool.map(lambda _: request({"json": SCHEMA}), range(8)))
-        others += engine()._requests("Hi", pickle.loads(pickle.dumps(first.params)))
+        others += engine()._intake.requests("Hi", pickle.loads(pickle.dumps(first.params)))
         assert all(pool.map(lambda each: play(each, '{"place": {"city": ""}, "days": []}'), others))
     assert all(each.constraint._compiled is first.constraint._compiled for each in others)
 

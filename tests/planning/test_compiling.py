@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from typer.testing import CliRunner
@@ -14,9 +15,11 @@ import tpu_models as tm
 from tests.kernels.tpu_backends import needs_tokamax
 from tests.planning.configs import write
 from tpu_models import sharding
+from tpu_models.checkpoints.adapters import linear_shapes
 from tpu_models.cli import app
 from tpu_models.engine.backends import choose_backend
 from tpu_models.engine.settings import Settings
+from tpu_models.engine.slots import Selection, Slots
 from tpu_models.planning import hlo, libtpu, slices
 from tpu_models.planning.compiling import compile_step
 from tpu_models.planning.deployment import Deployment, abstract_mesh
@@ -28,9 +31,13 @@ def decode_step(folder, tpu, mesh=None, backend="tpu", quantization=None, **sett
     target, model = slices.find(tpu), tm.load(folder, weights="abstract", quantization=quantization)
     mesh = sharding.make_mesh(abstract_mesh(model, target, mesh).shape, libtpu.devices_of(target))
     settings = Settings.of(**{"max_num_seqs": 16, "num_blocks": 4096} | settings)
-    program, _ = compile_step(
-        Deployment.of(model, target, mesh, choose_backend(backend, mesh), settings).fitted(), 16
-    )
+    shapes, parts = linear_shapes(model), {}
+    deployment = Deployment.of(model, target, mesh, choose_backend(backend, mesh), settings).fitted()
+    if settings.max_lora_rank:
+        parts["adapters"] = Selection(
+            Slots(deployment.model, shapes, settings, mesh)._like, np.zeros(16, "i4")
+        )
+    program, _ = compile_step(deployment, 16, **parts)
     assert program.cache_in_place and not program.weight_copies, program
     return program
 
@@ -57,6 +64,13 @@ def test_the_step_has_its_kernels_and_copies_nothing(name, tpu, options, attenti
     assert program.temporary_bytes < 0.05 * slices.find(tpu).chip.memory
     if not experts:  # Two in a layer, and one for each array of the embedding.
         assert program.collectives == {"all-reduce": 5 + ("quantization" in options)}
+
+
+@needs_tokamax
+def test_a_step_with_adapters_on_quantized_weights_compiles(tmp_path):
+    folder = write(tmp_path, "llama-70b", num_hidden_layers=1)
+    program = decode_step(folder, "v6e-8", quantization="int8", max_lora_rank=16)
+    assert calls(program, "rpa") and program.temporary_bytes < 2**28
 
 
 @needs_tokamax

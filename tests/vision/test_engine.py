@@ -176,7 +176,7 @@ def test_a_prompt_may_set_its_own_pixel_limit():
 
 
 def test_attachments_are_plain_data():
-    (request,) = shared("qwen")._requests(prompt(IMAGE["qwen"], image=picture(24, 24)), GREEDY)
+    (request,) = shared("qwen")._intake.requests(prompt(IMAGE["qwen"], image=picture(24, 24)), GREEDY)
     assert b"PIL" not in (data := pickle.dumps(request.attachments))
     assert pickle.loads(data).identity(0, 8) == request.attachments.identity(0, 8) != b""
 

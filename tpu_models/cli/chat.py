@@ -27,7 +27,9 @@ def chat(
     check_files(image, video)
     sampling.params()
     llm, messages = engine.open(model, [lora]), opening(system)
-    llm._render([*messages, user_message("Hello", image, video)])  # Fails now if the model cannot chat.
+    llm._intake.render(
+        [*messages, user_message("Hello", image, video)]
+    )  # Fails now if the model cannot chat.
     print("Ctrl-C stops an answer, /reset starts anew, and /exit or Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:

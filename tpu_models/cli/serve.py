@@ -72,7 +72,7 @@ def serve(
     from tpu_models.server import running
 
     llm = engine.open(model, adapters=list(folders.values()))
-    adapters = {name: llm._adapter(folder) for name, folder in folders.items()}
+    adapters = {name: llm._intake.adapter(folder) for name, folder in folders.items()}
     if warmup:
         typer.echo("Compiling. Later starts are quicker.", err=True)
         running.warm_up(llm)

@@ -11,6 +11,7 @@ import numpy as np
 from tpu_models.engine.scheduler import StepPlan, Work
 from tpu_models.engine.settings import Settings
 from tpu_models.engine.step import AWAITED, Batch
+from tpu_models.kernels.base import Backend
 
 Placed = list[tuple[int, Work]]
 """Each piece of work, with the first of its rows in the batch."""
@@ -34,11 +35,11 @@ class Buckets:
     """Of logits."""
 
     @classmethod
-    def of(cls, settings: Settings, backend: str) -> "Buckets":
+    def of(cls, settings: Settings, backend: Backend) -> "Buckets":
         tokens = settings.max_num_batched_tokens
         rows = min(tokens, max(64, settings.max_num_seqs))
-        if backend == "cpu":
-            # These kernels skip padding. Only one sequence and its few drafts are worth a bucket under 16.
+        if backend.skips_padding:
+            # Only one sequence and its few drafts are worth a bucket under 16.
             small = (1, 4, 8) if settings.max_drafts else (1,)
             sizes = (*(size for size in small if size < tokens), *_ladder(min(16, tokens), tokens))
             return cls(sizes, _ladder(1, rows))
@@ -65,7 +66,8 @@ def column(values: Sequence[Any] | np.ndarray, rows: int, dtype: type, padding: 
 
 def assemble(plans: Sequence[StepPlan], size: int, max_sequences: int) -> tuple[Batch, Placed]:
     """One batch of `size` tokens for each rank's plan, joined."""
-    sequences, batches, placed = min(size, max_sequences), [], []
+    sequences, batches = min(size, max_sequences), []
+    placed: Placed = []
     for rank, plan in enumerate(plans):
         tokens: list[int] = []
         for request, start, end in plan.work:

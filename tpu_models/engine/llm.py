@@ -2,7 +2,6 @@
 
 import functools
 import os
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -12,17 +11,17 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tpu_models import hosts
-from tpu_models.checkpoints.adapters import linear_shapes, read_adapter
+from tpu_models.checkpoints.adapters import linear_shapes
 from tpu_models.checkpoints.loading import open_model
 from tpu_models.checkpoints.meshes import default_mesh
 from tpu_models.engine import weights as serving
-from tpu_models.engine.adapter import Adapter
 from tpu_models.engine.attaching import Attacher
 from tpu_models.engine.backends import choose_backend, keep_compilations
-from tpu_models.engine.chat import Chat, named_format, with_variables
+from tpu_models.engine.chat import named_format, with_variables
 from tpu_models.engine.core import Engine
 from tpu_models.engine.defaults import Defaults
 from tpu_models.engine.encoder import Encoder
+from tpu_models.engine.intake import Intake, Loras
 from tpu_models.engine.moderation import Categories, moderate
 from tpu_models.engine.outputs import CompletionOutput, RequestOutput
 from tpu_models.engine.params import SamplingParams, check_number
@@ -30,7 +29,6 @@ from tpu_models.engine.prompts import (
     Conversation,
     Prompt,
     as_prompts,
-    checked_tokens,
     is_conversation,
     split_prompt,
 )
@@ -38,8 +36,8 @@ from tpu_models.engine.replies.reply import Reply
 from tpu_models.engine.requests import Request
 from tpu_models.engine.runner import Runner
 from tpu_models.engine.settings import Settings
+from tpu_models.engine.slots import Slots
 from tpu_models.engine.speculation.config import SpeculativeConfig
-from tpu_models.engine.structured import Compiler
 from tpu_models.engine.tokenizer import Tokenizer
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.sharding import make_mesh
@@ -47,7 +45,6 @@ from weight_mapping import hub
 from weight_mapping.errors import ConfigError, InputError
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-Loras = hub.Source | Sequence[hub.Source | None] | None
 
 
 class LLM:
@@ -148,19 +145,17 @@ class LLM:
         kernels = choose_backend(backend, mesh, exact=live.embed_tokens.dtype == "float32")
         settings = settings.for_model(live.config, live.embed_tokens.dtype.name, kernels.platform)
         folder = live.origin.folder if live.origin else None
-        self._defaults = Defaults.read(folder, live.origin.config if live.origin else {})
-        self._tokenizer = Tokenizer(
-            folder if tokenizer is None else hub.locate(tokenizer, None, weights=False)
-        )
-        self._attacher = attacher = Attacher(live, self._tokenizer, mm_processor_kwargs)
-        self._linear_shapes = linear_shapes(live) if max_lora_rank else {}
+        defaults = Defaults.read(folder, live.origin.config if live.origin else {})
+        spelling = Tokenizer(folder if tokenizer is None else hub.locate(tokenizer, None, weights=False))
+        attacher = Attacher(live, spelling, mm_processor_kwargs)
+        adaptable = linear_shapes(live) if max_lora_rank else {}
         draft = speculation.open_draft(live, kernels.name) if speculation else None
         live = (
             serving.snapshot(live, kernels, mesh)
             if opened is None
             else serving.load_for_serving(opened, kernels, mesh)
         )
-        self._tokenizer.wait()
+        spelling.wait()
         encoder = Encoder(live, attacher.processor, mesh) if attacher.processor else None
         speculator = None
         if speculation:
@@ -170,12 +165,10 @@ class LLM:
             settings = replace(
                 settings, max_drafts=speculation.most, lookahead=speculation.most if draft else 0
             )
-        self._engine = Engine(
-            Runner(live, kernels, mesh, settings, self._tokenizer.spell, encoder, speculator)
-        )
-        self._chat = Chat(self._tokenizer, attacher, self.max_model_len, markup)
-        self._grammars = Compiler(self._tokenizer, self._engine.runner.vocab_size)
-        self._seeds = hosts.lead(random.Random(seed), mesh)
+        slots = Slots(live, adaptable, settings, mesh) if max_lora_rank else None
+        runner = Runner(live, kernels, mesh, settings, spelling.spell, encoder, speculator, slots)
+        self._engine = Engine(runner)
+        self._intake = Intake(runner, spelling, attacher, defaults, markup, seed)
 
     @property
     def max_model_len(self) -> int:
@@ -226,7 +219,7 @@ class LLM:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
         }
-        prompt = functools.partial(self._chat.open, **with_variables(options, chat_template_kwargs))
+        prompt = functools.partial(self._intake.chat.open, **with_variables(options, chat_template_kwargs))
         several = isinstance(messages, list | tuple) and messages and not is_conversation(messages)
         return self._complete(
             list(map(prompt, messages if several else [messages])), sampling_params, lora, use_tqdm
@@ -246,9 +239,9 @@ class LLM:
         call, or shows part of a stop string. Closing the iterator frees its pages.
         """
         prompt, sampling_params, lora, options = self._lead(prompt, sampling_params, lora, options)
-        make = self._chat_requests if is_conversation(prompt) or options else self._requests
+        make = self._intake.chat_requests if is_conversation(prompt) or options else self._intake.requests
         requests = make(prompt, sampling_params, **options)
-        self._adapt([requests], lora)
+        self._intake.adapt([requests], lora)
         return self._stream(requests)
 
     def moderate(self, messages: str | Conversation | Sequence[Any], categories: Categories = None) -> Any:
@@ -279,7 +272,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The tokenizer of transformers."""
-        return self._tokenizer.loaded
+        return self._intake.tokenizer.loaded
 
     def _lead(self, *arguments: Any) -> Any:
         """On many hosts, the first one's arguments. Each then schedules the same steps for itself."""
@@ -297,12 +290,12 @@ class LLM:
         families = []
         for number, ((prompt, reply), each) in enumerate(zip(prompts, params, strict=True), 1):
             try:
-                families.append(self._requests(prompt, each, reply))
+                families.append(self._intake.requests(prompt, each, reply))
             except InputError as error:
                 raise InputError(
                     f"Prompt {number} of {len(prompts)}: {error}" if prompts[1:] else error
                 ) from None
-        self._adapt(families, lora)
+        self._intake.adapt(families, lora)
         requests = [request for family in families for request in family]
         console = Console(stderr=True)
         with Progress(
@@ -318,24 +311,6 @@ class LLM:
                 self._engine.drop(requests)
         return [_result(prompt, family) for (prompt, _), family in zip(prompts, families, strict=True)]
 
-    def _adapter(self, source: hub.Source) -> Adapter:
-        slots = self._engine.runner.slots
-        if slots is None:
-            raise ConfigError("An adapter needs an engine with slots for it: give `max_lora_rank`.")
-        return slots.adapter(read_adapter(source, self._linear_shapes))
-
-    def _adapt(self, families: Sequence[list[Request]], lora: Loras) -> None:
-        """Adapters are read anew in each call, so one that was saved again is never stale."""
-        sources: Any = lora if isinstance(lora, list | tuple) else [lora] * len(families)
-        if len(sources) != len(families):
-            raise InputError(f"There are {len(families)} prompts and {len(sources)} adapters.")
-        if wrong := [each for each in sources if not isinstance(each, str | os.PathLike | None)]:
-            raise InputError(f"`lora` takes folders or hub ids, not {wrong[0]!r:.80}.")
-        read = functools.cache(self._adapter)
-        for family, source in zip(families, sources, strict=True):
-            for request in family:
-                request.adapter = None if source is None else read(source)
-
     def _stream(self, requests: list[Request]) -> Iterator[CompletionOutput]:
         try:
             self._engine.add(requests)
@@ -350,49 +325,6 @@ class LLM:
                 yield from filter(None, deltas)
         finally:
             self._engine.drop(requests)
-
-    def _render(self, conversation: Any, **options: Any) -> dict[str, Any]:
-        return self._chat.open(conversation, **options)[0]
-
-    def _chat_requests(
-        self, conversation: Any, params: SamplingParams | None, **options: Any
-    ) -> list[Request]:
-        prompt, reply = self._chat.open(conversation, **options)
-        return self._requests(prompt, params, reply)
-
-    def _requests(
-        self, prompt: Any, params: SamplingParams | None, reply: Reply | None = None
-    ) -> list[Request]:
-        """One for each of the prompt's `n` completions."""
-        if not isinstance(params, SamplingParams | None):
-            raise ConfigError(f"Sampling parameters are a `SamplingParams`, not {params!r:.80}.")
-        tokenizer, vocab_size = self._tokenizer, self._engine.runner.vocab_size
-        params = (params or SamplingParams())._resolved(self._defaults.sampling, vocab_size)
-        text, tokens = split_prompt(prompt)
-        if text is not None and tokens is None:
-            tokens = tokenizer.encode(text, self.max_model_len)
-        tokens = checked_tokens(tokens, vocab_size, self.max_model_len - 1)
-        tokens, attachments = self._attacher.attach(prompt, tokens, self.max_model_len - 1)
-        ends = self._defaults.end_tokens
-        if not ends and tokenizer.exists and tokenizer.loaded.eos_token_id is not None:
-            ends = (tokenizer.loaded.eos_token_id,)
-        reply = reply or Reply()
-        params = reply.steer(params, tokenizer, self._grammars)
-        constraint = self._grammars.constraints(params, ends)
-        return [
-            Request(
-                tokens,
-                params,
-                max_length=self.max_model_len,
-                end_tokens=ends,
-                seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + index,
-                index=index,
-                attachments=attachments,
-                constraint=constraint(),
-                **reply.reading(tokens, params, tokenizer),
-            )
-            for index in range(params.n)
-        ]
 
 
 def _result(prompt: Any, requests: Sequence[Request]) -> RequestOutput:

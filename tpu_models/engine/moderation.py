@@ -139,7 +139,7 @@ def _prompt(llm: "LLM", conversation: Any, policy: Mapping[str, str] | None) -> 
     options: dict[str, Any] = {"excluded_category_keys": []} | (
         {} if policy is None else {"categories": policy}
     )
-    prompt = llm._chat.verbatim(messages, add_generation_prompt=True, **options)
+    prompt = llm._intake.chat.verbatim(messages, add_generation_prompt=True, **options)
     if policy is not None and not all(name.strip() in prompt["prompt"] for name in policy.values()):
         raise InputError("This model's chat template does not take `categories`. Llama Guard 4's does.")
     if "unsafe" not in prompt["prompt"].lower():
@@ -152,12 +152,12 @@ def _parts(llm: "LLM", content: Any) -> list[Any]:
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
     if not any(part["type"] == "text" for part in parts):
         parts.append({"type": "text", "text": ""})
-    defuse = llm._tokenizer.defuse
+    defuse = llm._intake.tokenizer.defuse
     return [{**part, "text": defuse(part["text"])} if part["type"] == "text" else part for part in parts]
 
 
 def _score(llm: "LLM", prompt: dict[str, Any], output: CompletionOutput, flagged: bool) -> Asking[float]:
-    tokenizer, tokens = llm._tokenizer, output.token_ids
+    tokenizer, tokens = llm._intake.tokenizer, output.token_ids
     decode = tokenizer.decoder(True)
     # Llama Guard begins with a blank line.
     at = next(index for index, token in enumerate(tokens) if decode([token]).strip())

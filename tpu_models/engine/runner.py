@@ -49,17 +49,19 @@ class Runner:
         spell: Callable[[int], str | None],
         encoder: Encoder | None = None,
         speculator: "Speculator | None" = None,
+        slots: Slots | None = None,
     ) -> None:
         self.backend, self.mesh, self._spell = backend, mesh, spell
-        self.encoder, self.speculator = encoder, speculator
+        self.encoder, self.speculator, self.slots = encoder, speculator, slots
         self.proposer = speculator.proposer if speculator else Proposer()
         self.layout = self.proposer.layout(Layout.of(model.cache_specs))
         self.ranks, self.vocab_size = attention_ranks(mesh), model.config.vocab_size
-        self.slots = Slots(model, settings, self.ranks, mesh) if settings.max_lora_rank else None
+        if slots:
+            slots.reset()  # Before the cache takes what memory is left.
         budget = cache_budget(jax.local_devices()[:1] if mesh is None else mesh.local_devices)
         page = self._abstract_pools(1, settings)
         self.settings = settings.fitted(model.config, self.layout, page, hosts.lead(budget, mesh))
-        self.buckets = Buckets.of(self.settings, backend.name)
+        self.buckets = Buckets.of(self.settings, backend)
         self._taps = self.proposer.taps
         self._watcher: Callable[[Computed], None] | None = None
         self.take(model)
@@ -70,8 +72,9 @@ class Runner:
         self.weights, self.structure = jax.tree.flatten(model)
         self._ends = without_layers(model)
         self.programs = programs(self.structure, self.backend, self.layout, self.mesh, self._taps)
-        for part in filter(None, (self.proposer, self.encoder)):
-            part.follow(model)
+        self.proposer.follow(model)
+        if self.encoder:
+            self.encoder.follow(model)
 
     @property
     def model(self) -> CausalLM:
@@ -156,8 +159,8 @@ class Runner:
             self.slots.warmup()
         for size in self.buckets.tokens:
             batches = [assemble(idle, size, self.settings.max_num_seqs)[0]]
-            for part in filter(None, (self.encoder, self.slots)):
-                batches += [part.blank(batch) for batch in batches]
+            for part in (self.encoder, self.slots):
+                batches += [part.blank(batch) for batch in batches if part]
             for batch in batches:
                 hidden, tapped = self._forward(batch)
             self.proposer.warmup(idle, tapped)

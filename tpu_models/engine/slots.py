@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from tpu_models.checkpoints.adapters import linears
+from tpu_models.checkpoints.adapters import linears, read_adapter
 from tpu_models.engine.adapter import Adapter
 from tpu_models.engine.batches import Placed
 from tpu_models.engine.settings import Settings
@@ -19,7 +19,8 @@ from tpu_models.engine.step import Batch
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.linear import Linear
 from tpu_models.layers.params import axes_of
-from tpu_models.sharding import named
+from tpu_models.sharding import attention_ranks, named
+from weight_mapping import hub
 from weight_mapping.errors import ConfigError
 
 Factors = dict[str, tuple[Any, Any]]
@@ -54,8 +55,12 @@ class Selection(NamedTuple):
 class Slots:
     """A step without adapters runs the plain program, and costs nothing more."""
 
-    def __init__(self, model: CausalLM, settings: Settings, ranks: int, mesh: Mesh | None) -> None:
-        self._count, self._rank = settings.max_loras * ranks, settings.max_lora_rank
+    def __init__(
+        self, model: CausalLM, shapes: Mapping[str, tuple[int, ...]], settings: Settings, mesh: Mesh | None
+    ) -> None:
+        """`shapes` are those of the linear layers before the model took its serving form."""
+        self._count, self._rank = settings.max_loras * attention_ranks(mesh), settings.max_lora_rank
+        self._shapes = shapes
         dtype = model.embed_tokens.dtype
 
         def like(axis: str | None, width: int) -> jax.ShapeDtypeStruct:
@@ -63,20 +68,19 @@ class Slots:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=named(mesh, (None, None, axis), shape))
 
         self._like: Factors = {
-            path: tuple(map(like, axes_of(layer.weight)[::-1], layer.weight.get_value().shape[::-1]))
+            path: tuple(map(like, axes_of(layer.weight)[::-1], shapes[path][::-1]))
             for path, layer in _linears(model).items()
         }
         self._held: OrderedDict[Adapter, int] = OrderedDict()
-        self.reset()
 
     def reset(self) -> None:
         self._held.clear()
-        self._factors: Factors = jax.tree.map(
-            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self._like
-        )
+        self._factors: Factors = {}  # Freed before the new ones are made.
+        self._factors = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self._like)
 
-    def adapter(self, found: Mapping[str, tuple[np.ndarray, np.ndarray, float]]) -> Adapter:
-        """From each layer's `a`, `b` and scale, if the slots can hold them."""
+    def read(self, source: hub.Source) -> Adapter:
+        """An adapter that the slots can hold."""
+        found = read_adapter(source, self._shapes)
         for path, (a, _, _) in found.items():
             if path not in self._like:
                 raise ConfigError(
@@ -85,9 +89,7 @@ class Slots:
                 )
             if len(a) > self._rank:
                 raise ConfigError(f"The adapter has rank {len(a)}, and `max_lora_rank` is {self._rank}.")
-        return Adapter.of(
-            {path: (a.astype("f4"), b.astype("f4") * scale) for path, (a, b, scale) in found.items()}
-        )
+        return Adapter.of({path: (a, b * scale) for path, (a, b, scale) in found.items()})
 
     def fill(self, batch: Batch, placed: Placed) -> Batch:
         """The batch with its requests' adapters, which take the slots that have been unused the longest."""

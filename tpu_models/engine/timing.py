@@ -49,7 +49,7 @@ def _prompts(llm: LLM, batch: int, length: int, new_tokens: int) -> np.ndarray:
         raise ConfigError(
             f"{length} + {new_tokens} tokens exceed `max_model_len`, which is {llm.max_model_len}."
         )
-    text = np.setdiff1d(np.arange(llm._engine.runner.vocab_size), llm._attacher.reserved())
+    text = np.setdiff1d(np.arange(llm._engine.runner.vocab_size), llm._intake.attacher.reserved())
     return _random.choice(text, size=(batch, length))
 
 

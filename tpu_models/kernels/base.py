@@ -68,6 +68,8 @@ class Backend(ABC):
     platform: str = "cpu"
     packs = False
     """Whether it has a `pack`, whose results lie on the default device."""
+    skips_padding = False
+    """Whether trailing rows of zeros cost its matmuls nothing."""
     activation_dtype: str | None = None
     """Of the activations, if its kernels take one dtype whatever the model's is."""
 

@@ -38,21 +38,21 @@ class Program:
     seconds: float
 
 
-def compile_step(deployment: Deployment, tokens: int) -> tuple[Program, str]:
-    """The step for the bucket that holds so many tokens, and its HLO."""
+def compile_step(deployment: Deployment, tokens: int, **parts: Any) -> tuple[Program, str]:
+    """The step for the bucket that holds so many tokens, and its HLO. `parts` join the batch."""
     settings, mesh, pools = deployment.settings, deployment.mesh, deployment.pools()
-    tokens = bucket(Buckets.of(settings, deployment.backend.name).tokens, tokens)
+    tokens = bucket(Buckets.of(settings, deployment.backend).tokens, tokens)
     pages = -(-settings.max_model_len // settings.block_size)
     idle = StepPlan([], np.zeros((len(deployment.layout.groups), 1, pages), np.int32))
     batch, _ = assemble([idle] * sharding.attention_ranks(mesh), tokens, settings.max_num_seqs)
     slots = sharding.attention_ranks(mesh) * settings.max_num_seqs
-    batch = batch._replace(latest=np.zeros(slots, np.int32))
+    batch = batch._replace(latest=np.zeros(slots, np.int32), **parts)
     return _compile(deployment, "forward", tokens, pools, pools, batch)
 
 
 def compile_head(deployment: Deployment) -> tuple[Program, str]:
     """The logits of the most rows that a step samples at once."""
-    rows, model = Buckets.of(deployment.settings, deployment.backend.name).rows[-1], deployment.model
+    rows, model = Buckets.of(deployment.settings, deployment.backend).rows[-1], deployment.model
     everywhere = sharding.named(deployment.mesh, (), ())
     hidden = jax.ShapeDtypeStruct(
         (rows, model.config.hidden_size), model.embed_tokens.dtype, sharding=everywhere

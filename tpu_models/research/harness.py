@@ -123,7 +123,7 @@ class HarnessModel(TemplateLM):
         for context, given in (request.args for request in requests):
             tokens = self.tok_encode(context) or [self.prefix_token_id]
             room, params, until = self._generation(given, len(tokens))
-            work += self.llm._requests({"prompt_token_ids": tokens[-room:]}, params)
+            work += self.llm._intake.requests({"prompt_token_ids": tokens[-room:]}, params)
             stops.append(until)
             lengths.append(len(tokens) - room)
         self._warn_of_cuts(lengths)
@@ -200,7 +200,7 @@ class HarnessModel(TemplateLM):
     def _run(self, requests: Sequence[Request], doing: str, quiet: bool) -> Iterator[Request]:
         """Each request in turn, once it has finished."""
         engine = self.llm._engine
-        self.llm._adapt([list(requests)], self._lora)
+        self.llm._intake.adapt([list(requests)], self._lora)
         try:
             engine.add(requests)
             for request in tqdm(requests, doing, disable=quiet):

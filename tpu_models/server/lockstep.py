@@ -41,7 +41,7 @@ class _Copy(NamedTuple):
 
     def request(self, llm: LLM, adapters: Adapters) -> Request:
         # From a stand-in of the same length and ending, as the real prompt would ask for its images.
-        (request,) = llm._requests(self.tokens[-1:] * len(self.tokens), self.params)
+        (request,) = llm._intake.requests(self.tokens[-1:] * len(self.tokens), self.params)
         request.tokens, request.attachments = self.tokens, self.attachments
         request.adapter = None if self.adapter is None else adapters[self.adapter]
         return request

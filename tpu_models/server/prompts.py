@@ -26,13 +26,15 @@ def for_completion(llm: LLM, body: bodies.Completion) -> Families:
     scores = body.logprobs if body.echo and body.logprobs is not None else body.prompt_logprobs
     params, prompts = _params(body, logprobs=body.logprobs, prompt_logprobs=scores), prompts_of(body)
     if not body.add_special_tokens and isinstance(prompts[0], str):
-        prompts = [llm._tokenizer.encode(prompt, llm.max_model_len, special=False) for prompt in prompts]
-    return [_fitting(llm, body, llm._requests(prompt, params)) for prompt in prompts]
+        prompts = [
+            llm._intake.tokenizer.encode(prompt, llm.max_model_len, special=False) for prompt in prompts
+        ]
+    return [_fitting(llm, body, llm._intake.requests(prompt, params)) for prompt in prompts]
 
 
 def echoes(llm: LLM, body: bodies.Completion) -> list[str]:
     """A model without a tokenizer has no text to give back."""
-    decode = llm._tokenizer.decoder(False) if llm._tokenizer.exists else lambda _: ""
+    decode = llm._intake.tokenizer.decoder(False) if llm._intake.tokenizer.exists else lambda _: ""
     return [prompt if isinstance(prompt, str) else decode(prompt) for prompt in prompts_of(body)]
 
 
@@ -43,31 +45,33 @@ def for_chat(llm: LLM, body: bodies.Chat, messages: list[Object]) -> Families:
         body.max_tokens = body.max_completion_tokens
     if body.max_tokens == 0:
         raise ApiError("`max_tokens` must be at least 1.", param="max_tokens")
-    most = body.max_tokens or llm._defaults.sampling.get("max_tokens")
+    most = body.max_tokens or llm._intake.defaults.sampling.get("max_tokens")
     params = _params(body, max_tokens=most, logprobs=body.top_logprobs if body.logprobs else None)
     choice = {"tool_choice": body.tool_choice, "parallel_tool_calls": body.parallel_tool_calls}
-    return [_fitting(llm, body, llm._chat_requests(messages, params, **choice, **_templating(llm, body)))]
+    return [
+        _fitting(llm, body, llm._intake.chat_requests(messages, params, **choice, **_templating(llm, body)))
+    ]
 
 
 def tokenize(llm: LLM, body: bodies.Tokenize, messages: list[Object]) -> Object:
-    tokenizer, text = llm._tokenizer, body.prompt
+    tokenizer, text = llm._intake.tokenizer, body.prompt
     if (text is None) != bool(messages):
         raise ApiError("Give either `prompt` or `messages`.", param="prompt")
     prompt: Object = {}
     if text is None:
-        prompt = llm._render(messages, **_templating(llm, body))
+        prompt = llm._intake.render(messages, **_templating(llm, body))
         text = prompt["prompt"]
     special = not messages if body.add_special_tokens is None else body.add_special_tokens
     tokens = tokenizer.encode(text, llm.max_model_len, special=special) if text else []
     if prompt.get("multi_modal_data"):
-        tokens, _ = llm._attacher.attach(prompt, tokens, llm.max_model_len)
+        tokens, _ = llm._intake.attacher.attach(prompt, tokens, llm.max_model_len)
     pieces = tokenizer.loaded.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": tokens, "token_strs": pieces}
 
 
 def detokenize(llm: LLM, body: bodies.Detokenize) -> Object:
     tokens = body.tokens and checked_tokens(body.tokens, llm._engine.runner.vocab_size, bodies.MAX_VALUES)
-    return {"prompt": llm._tokenizer.decoder(False)(tokens)}
+    return {"prompt": llm._intake.tokenizer.decoder(False)(tokens)}
 
 
 def template_of(llm: LLM) -> str:

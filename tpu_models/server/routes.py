@@ -36,7 +36,7 @@ class Routes:
     def __init__(self, llm: LLM, adapters: Adapters, driver: Driver, options: Options) -> None:
         self._llm, self._adapters, self._driver, self._options = llm, adapters, driver, options
         self._names = [*options.names, *adapters]
-        self._speller, self._created = Speller(llm._tokenizer), int(time.time())
+        self._speller, self._created = Speller(llm._intake.tokenizer), int(time.time())
 
     def app(self, on_loopback: bool) -> ASGIApp:
         api = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -141,7 +141,7 @@ def _advance(llm: LLM, asking: Asking[Any], outputs: Any) -> tuple[prompts.Famil
         wanted, params = asking.send(outputs)
     except StopIteration as end:
         return [], end.value
-    return [llm._requests(prompt, params) for prompt in wanted], None
+    return [llm._intake.requests(prompt, params) for prompt in wanted], None
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -67,9 +67,9 @@ def warm_up(llm: LLM) -> None:
     """The steps, and what the first template and the first grammar set up."""
     llm.warmup()
     with contextlib.suppress(Error):
-        llm._requests([0], SamplingParams(structured_outputs={"json_object": True}))
+        llm._intake.requests([0], SamplingParams(structured_outputs={"json_object": True}))
     with contextlib.suppress(Error):
-        llm._chat_requests([{"role": "user", "content": "Hi"}], None)
+        llm._intake.chat_requests([{"role": "user", "content": "Hi"}], None)
 
 
 def run(llm: LLM, adapters: Adapters, options: Options, claimed: socket.socket | None) -> None:

@@ -35,7 +35,7 @@ class CpuBackend(Backend):
     """
 
     name = "cpu"
-    packs = True
+    packs = skips_padding = True
     activation_dtype = "float32"
 
     def __init__(self, isa: str | None = None, *, exact: bool = False) -> None:

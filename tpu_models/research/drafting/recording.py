@@ -38,7 +38,7 @@ class Recorder:
             # Prompts join in groups, which keeps most steps in a small bucket.
             if len(running) <= room - room // 8:
                 for key, prompt, params in itertools.islice(jobs, room - len(running)):
-                    engine.add(requests := self.llm._requests(prompt, params))
+                    engine.add(requests := self.llm._intake.requests(prompt, params))
                     running[requests[0]] = key
             if not running:
                 return

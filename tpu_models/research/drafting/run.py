@@ -91,8 +91,8 @@ class Run:
             if isinstance(prompt, str) and llm.get_tokenizer().chat_template:
                 prompt = [{"role": "user", "content": prompt}]
             if isinstance(prompt, list):
-                prompt = llm._render(prompt, add_generation_prompt=True)
-            (request,) = llm._requests(prompt, None)
+                prompt = llm._intake.render(prompt, add_generation_prompt=True)
+            (request,) = llm._intake.requests(prompt, None)
             if request.attachments:
                 raise InputError("Drafts train on text alone.")
         except InputError as error:
