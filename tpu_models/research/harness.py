@@ -136,7 +136,7 @@ class HarnessModel(TemplateLM):
         return texts
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **unused: Any
     ) -> list[tuple[float, bool]]:
         if self._template_args.get("enable_thinking"):
             raise ConfigError(
@@ -236,4 +236,5 @@ def _engine(model: Any, peft: hub.Source | None, options: dict[str, Any]) -> tup
                 loading.setdefault("mesh", {"model": options["tensor_parallel_size"]})
             model = load(model, **loading)
         load_lora(model, peft)
-    return LLM(model, **{"seed": 0} | options), None
+    options.setdefault("seed", 0)
+    return LLM(model, **options), None
