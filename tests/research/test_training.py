@@ -141,6 +141,21 @@ def test_attention_in_tiles_equals_transformers(tmp_path):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 600), (2, 64)])
+def test_bfloat16_gradients_follow_those_in_float32(shape, tmp_path):
+    """At a real width, where XLA's CPU runtime has bfloat16 matmuls in some layouts only."""
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+    abstract(tmp_path, hidden_size=576, num_hidden_layers=1, **heads)
+    narrow = tm.load(tmp_path, weights="random", dtype="bfloat16")
+    tm.add_lora(narrow)
+    wide = jax.tree.map(lambda x: x.astype("f"), narrow)
+    wide.embed_tokens.dtype = np.dtype("f")
+    found = (loss_and_gradient(model, {"input_ids": random_tokens(*shape)}) for model in (narrow, wide))
+    for got, want in zip(*map(jax.tree.leaves, found), strict=True):
+        assert np.linalg.norm(np.ravel(got.astype("f") - want)) <= 0.05 * np.linalg.norm(np.ravel(want))
+
+
 def test_a_rematerialized_layer_keeps_only_its_input(tmp_path):
     def kept(layers, remat):
         model = abstract(tmp_path, num_hidden_layers=layers)

@@ -21,7 +21,25 @@ class LoRA(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """The float32 term to add to the layer's result."""
         narrow = einsum("...i,ri->...r", x, self.a[...].astype(x.dtype)) * self.scale
-        return einsum("...r,or->...o", narrow.astype(x.dtype), self.b[...].astype(x.dtype))
+        return _widen(narrow.astype(x.dtype), self.b[...].astype(x.dtype))
 
     def delta(self) -> jax.Array:
         return self.scale * jnp.matmul(self.b[...], self.a[...], precision="highest")
+
+
+@jax.custom_vjp
+def _widen(narrow: jax.Array, b: jax.Array) -> jax.Array:
+    return einsum("...r,or->...o", narrow, b)
+
+
+def _backward(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """JAX's own rule has a CPU transpose `dy`, for a sixth of a step's time. This one transposes `narrow`."""
+    narrow, b = saved
+    precision = "highest" if narrow.dtype == jnp.float32 else None
+    # In float32, as XLA's CPU runtime lacks this form for bfloat16.
+    over_tokens = (tuple(range(dy.ndim - 1)),) * 2, ((), ())
+    db = jax.lax.dot_general(narrow.astype(dy.dtype), dy, over_tokens, precision)
+    return einsum("...o,or->...r", dy.astype(b.dtype), b).astype(narrow.dtype), db.T.astype(b.dtype)
+
+
+_widen.defvjp(lambda *arguments: (_widen(*arguments), arguments), _backward)
