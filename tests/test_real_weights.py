@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -59,6 +60,19 @@ def test_the_default_engine_is_within_003_of_float32(reference):
     ]
     print("mean error", np.abs(found - expected).mean())
     assert np.abs(found - expected).mean() < 0.03
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_sampled_log_probabilities_agree_with_the_dense_pass(dtype, bound):
+    """As reinforcement learning compares them."""
+    model = tm.load(DEFAULT_MODEL, dtype=dtype)
+    params = tm.SamplingParams(n=4, seed=0, temperature=1, max_tokens=48, ignore_eos=True, logprobs=0)
+    (result,) = tm.LLM(model).generate("A canal lock", params)
+    tokens = np.array([result.prompt_token_ids + output.token_ids for output in result.outputs])
+    sampled = [[at[t].logprob for at, t in zip(o.logprobs, o.token_ids, strict=True)] for o in result.outputs]
+    gap = np.abs(np.asarray(jax.jit(tm.log_probs)(model, tokens))[:, -48:] - sampled)
+    print(dtype, "gap to the dense pass: mean", gap.mean(), "largest", gap.max())
+    assert gap.mean() < bound
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

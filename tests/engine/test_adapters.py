@@ -133,6 +133,16 @@ def test_an_open_stream_goes_on_with_the_new_adapters(tmp_path):
     assert logprobs[token].logprob == pytest.approx(expected.max(), abs=1e-4) and not compiled
 
 
+def test_after_a_step_that_donates_the_model_the_engine_asks_for_its_weights():
+    model = tm.load(checkpoint("llama"))
+    llm = tm.LLM(model, **SIZES)
+    model = jax.jit(lambda model: jax.tree.map(lambda x: x + 0, model), donate_argnums=0)(model)
+    with pytest.raises(tm.Error, match="update_weights"):
+        llm.generate([PROMPT], PARAMS)
+    llm.update_weights(model)
+    assert error(llm.generate([PROMPT], PARAMS)[0], reference_of("llama")) < 1e-4
+
+
 def test_old_weights_are_freed():
     model = tm.load(checkpoint("llama"))
     llm, counts = tm.LLM(model, **SIZES), []

@@ -24,11 +24,16 @@ from tpu_models.engine.step import Batch, abstract_pools, programs, take_rows, w
 from tpu_models.kernels.base import Backend, Pages
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.sharding import attention_ranks
+from weight_mapping.errors import Error
 
 if TYPE_CHECKING:
     from tpu_models.engine.speculation.speculator import Speculator
 
 T = TypeVar("T")
+_DONATED = (
+    "Arrays that the engine shares with your model are gone, as after a training step that donates them. "
+    "Call `llm.update_weights(model)` first."
+)
 
 
 class Sampled(NamedTuple):
@@ -171,7 +176,12 @@ class Runner:
 
     def _forward(self, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
         batch = batch._replace(latest=self._latest.tokens)
-        states, self.pools = self.programs.forward(self.weights, self.pools, batch)
+        try:
+            states, self.pools = self.programs.forward(self.weights, self.pools, batch)
+        except (RuntimeError, ValueError):
+            if any(weight.is_deleted() for weight in self.weights):
+                raise Error(_DONATED) from None
+            raise
         return states
 
     def _abstract_pools(self, count: int, settings: Settings) -> tuple[list[Pages], list[Pages]]:
