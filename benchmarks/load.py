@@ -33,6 +33,7 @@ import uvloop
 QUESTIONS = Path(__file__).with_name("held_out_prompts.txt").read_text().splitlines()
 RECIPE, THREADS = "int8-w8a8:g32", len(os.sched_getaffinity(0))
 HANG_UP_AFTER = 4
+SETTINGS = [f"-fa {flash} {kv}" for flash in ("on", "off") for kv in ("-kvu", "-no-kvu")]
 MALFORMED = (
     b'{"messages": [{"role": "user", "content": "Hi"',
     b'{"messages": "Hi"}',
@@ -79,7 +80,7 @@ def mixed(number: int) -> Call:
         return Call(MALFORMED[number // 10 % len(MALFORMED)])
     if number % 10 == 7:
         return chat(number, 512, stream=True, hangs_up=True)
-    return chat(number, random.Random(number).randint(8, 56), stream=number // 10 % 2 == 0)
+    return chat(number, random.Random(number).randint(4, 28), stream=number // 10 % 2 == 0)
 
 
 async def send(port: int, call: Call) -> tuple[int, int]:
@@ -173,9 +174,10 @@ def stress(arguments: argparse.Namespace) -> None:
 def versus(arguments: argparse.Namespace) -> None:
     clients = arguments.clients
     llama = [arguments.llama_server, "-m", arguments.gguf, "-t", THREADS, "-np", clients, "-c", 256 * clients]
+    llama += ["--offline", "--cache-ram", 0]  # No prompt comes twice, so saving slots would only cost time.
     with contextlib.ExitStack() as stack:
         servers = {"tpu-models": stack.enter_context(ours(arguments.model, max_num_seqs=clients))}
-        for setting in arguments.setting or ["-fa on", "-fa off"]:
+        for setting in arguments.setting or SETTINGS:
             servers[f"llama-server {setting}"] = stack.enter_context(started(*llama, *setting.split()))
         for server in servers.values():  # Every slot then has the system message.
             run(server, [chat(number, 2, stream=True) for number in range(clients)], clients)
@@ -199,13 +201,13 @@ def versus(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for job, size, requests, clients in ((stress, "135M", 1000, 64), (versus, "360M", 48, 16)):
+    for job, size, requests, clients in ((stress, "135M", 1000, 64), (versus, "360M", 32, 16)):
         command = commands.add_parser(job.__name__)
         command.set_defaults(job=job)
         command.add_argument("--model", default=f"HuggingFaceTB/SmolLM2-{size}-Instruct")
         command.add_argument("--requests", type=int, default=requests)
         command.add_argument("--clients", type=int, default=clients)
-        command.add_argument("--rounds", type=int, default=2)
+        command.add_argument("--rounds", type=int, default=1)
     command.add_argument("--llama-server", type=Path, required=True)
     command.add_argument("--gguf", type=Path, required=True)
     command.add_argument("--setting", action="append", help="such as --setting='-fa on -kvu'")
