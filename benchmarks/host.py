@@ -7,7 +7,9 @@ runs on an accelerator, with SmolLM2-360M's layers and tokenizer. Time is the CP
 import argparse
 import statistics
 import time
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,9 @@ import numpy as np
 import tpu_models as tm
 from tpu_models.engine import sampling
 from tpu_models.engine.step import Programs
+from tpu_models.engine.timing import decode_speed
 
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CASES = {
     "Top-p": ({"top_p": 0.9}, False),
     "Top-p, with a stop string": ({"top_p": 0.9, "stop": "THE END"}, False),
@@ -26,7 +30,7 @@ CASES = {
 
 def null_engine(requests: int, length: int) -> tm.LLM:
     llm = tm.LLM(
-        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        MODEL,
         max_num_seqs=requests,
         max_num_batched_tokens=max(2048, requests),
         block_size=256,
@@ -70,12 +74,38 @@ def step_time(llm: tm.LLM, count: int, context: int, steps: int, settings: Any, 
     return seconds / steps
 
 
+def sampler_shares(quantization: str) -> None:
+    """On a CPU the sampler has no device of its own to run on, so its time adds to a step's."""
+    llm = tm.LLM(MODEL, quantization=quantization)
+    real, calls = sampling.sample, []
+    print("| Batch | Step | Top-p, in milliseconds | Share |\n| --- | --- | --- | --- |")
+    for batch in (1, 16):
+        decode_speed(llm, batch, 2, temperature=1, top_p=0.9)
+        step = statistics.median(
+            batch / decode_speed(llm, batch, 16, temperature=1, top_p=0.9) for _ in range(3)
+        )
+        with mock.patch.object(sampling, "sample", lambda *given: calls.append(given) or real(*given)):
+            prompts = Path(__file__).with_name("held_out_prompts.txt").read_text().splitlines()[:batch]
+            params = tm.SamplingParams(top_p=0.9, max_tokens=32, ignore_eos=True)
+            llm.chat([[{"role": "user", "content": prompt}] for prompt in prompts], params)
+        last, start = jax.block_until_ready(calls[-16:]), time.perf_counter()
+        for given in last:
+            real(*given).block_until_ready()
+        own = (time.perf_counter() - start) / len(last)
+        print(f"| {batch} | {step * 1000:.1f} | {own * 1000:.2f} | {own / step:.1%} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--context", type=int, default=64, help="the shortest prompt")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument(
+        "--sampler", metavar="RECIPE", help="instead, time the real sampler beside real steps"
+    )
     arguments = parser.parse_args()
+    if arguments.sampler:
+        return sampler_shares(arguments.sampler)
     count, context, steps = arguments.requests, arguments.context, arguments.steps
     llm = null_engine(count, context + 256 + steps + count * (context + 256) // 1024 + 8)
     print("| Requests | Milliseconds a step |\n| --- | --- |")

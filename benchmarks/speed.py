@@ -4,12 +4,12 @@ python benchmarks/speed.py --llama-bin llama.cpp/build/bin --gguf gguf
 
 `--gguf` is a folder with bf16.gguf, q8_0.gguf and q4_0.gguf. Every engine gets a thread for each core that
 this process may use, so `taskset` sets the count. Each round runs every engine once; figures are medians,
-and llama.cpp's come from whichever of its settings is best for that row.
+and llama.cpp's come from whichever of its settings is best for that row. "Of a read" compares decoding with
+reading as many bytes as the engine's weights have, by NumPy on as many threads.
 """
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import time
@@ -18,11 +18,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from machine import THREADS, bandwidth
+
 import tpu_models as tm
 from tpu_models.engine.timing import decode_speed, prefill_speed
 
 FORMATS = {"bf16": None, "q8_0": "int8-w8a8:g32", "q4_0": "int4-w4a8:g32"}
-THREADS, STEPS = len(os.sched_getaffinity(0)), 32
+STEPS = 32
 WORKS = {  # Prompt tokens that are timed, sequences, and tokens of context.
     "decode": (0, 1, 0),
     "prefill": (512, 1, 0),
@@ -77,18 +79,22 @@ def main() -> None:
     parser.add_argument("--llama-bin", type=Path, required=True)
     parser.add_argument("--gguf", type=Path, required=True)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=["decode", "prefill", "batch16"])
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-transformers", action="store_true")
     arguments = parser.parse_args()
 
-    print("| Format | Work | tpu-models | llama.cpp | Ratio | transformers |\n" + "| --- " * 6 + "|")
+    print(
+        "| Format | Work | tpu-models | llama.cpp | Ratio | Of a read | transformers |\n" + "| --- " * 7 + "|"
+    )
+    read = bandwidth()
     for name in arguments.formats:
         llm, gguf = tm.LLM(arguments.model, quantization=FORMATS[name]), arguments.gguf / f"{name}.gguf"
         engines = {"ours": partial(ours, llm)}
         engines |= {flash: partial(llama_cpp, arguments.llama_bin, gguf, flash) for flash in ("on", "off")}
         if name == "bf16" and not arguments.no_transformers:
             engines["transformers"] = load_transformers(arguments.model)
+        size = sum(weight.nbytes for weight in llm._engine.runner.weights)
         for work in arguments.works:
             ours(llm, *WORKS[work])
             runs = defaultdict(list)
@@ -96,12 +102,15 @@ def main() -> None:
                 for engine, speed in engines.items():
                     if engine != "transformers" or work != "context2048":
                         runs[engine].append(speed(*WORKS[work]))
+                if work == "decode":
+                    runs["read"].append(read() / size)
             median = {engine: statistics.median(speeds) for engine, speeds in runs.items()}
             best = max(median["on"], median["off"])
             third = f"{median['transformers']:.1f}" if "transformers" in median else ""
+            share = f"{median['ours'] / median['read']:.0%}" if "read" in median else ""
             print(
                 f"| {name} | {work} | {median['ours']:.1f} | {best:.1f} "
-                f"| {median['ours'] / best:.2f} | {third} |",
+                f"| {median['ours'] / best:.2f} | {share} | {third} |",
                 flush=True,
             )
 

@@ -88,4 +88,4 @@ def parts(deltas):
 
 def ask(reply_format="auto", messages=HI, params=None, **options):
     params = tm.SamplingParams(**{"max_tokens": None} | (params or {}))
-    return engine(reply_format)._chat_requests(messages, params, **options)[0]
+    return engine(reply_format)._intake.chat_requests(messages, params, **options)[0]

@@ -223,7 +223,7 @@ def test_permuted_quantized_weights_take_adapters_serve_merge_and_export(tmp_pat
     tm.save_lora(model, tmp_path / "adapter")
     expected = reference_logits(in_peft(decoded, tmp_path / "adapter"), TOKENS)
     np.testing.assert_allclose(forward(model), expected, atol=1e-4)
-    served = log_probs(tm.LLM(model, max_model_len=16, max_num_seqs=1, backend="xla"), TOKENS[0])
+    served = log_probs(tm.LLM(model, max_model_len=16, max_num_seqs=1), TOKENS[0])
     np.testing.assert_allclose(served, log_softmax(expected[0]), atol=1e-4)
     tm.merge_lora(model)
     assert not adapted_paths(model)

@@ -1,6 +1,5 @@
 """Turning tokens into text as they come. Needs no JAX."""
 
-import re
 from collections.abc import Callable, Sequence
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -39,39 +38,43 @@ class Detokenizer:
         stops: Sequence[str] = (),
         keep_stop: bool = False,
     ) -> None:
-        self.text = ""
+        self.text, self.settled = "", 0
+        """And how much of it no stop string can take back."""
         self._decode, self._pieces = decode, decode if isinstance(decode, Pieces) else None
-        self._stops, self._keep_stop, self._reach = stops, keep_stop, max(map(len, stops), default=1) - 1
-        self._starts = re.compile("|".join({re.escape(stop[0]) for stop in stops}))
+        self._stops, self._keep_stop, self._starts = stops, keep_stop, {stop[0] for stop in stops}
         self._window = list(prompt[-1:])
         if self._pieces is not None or _BROKEN in decode(self._window):
             self._window = []  # Completing the prompt's last character would put it in the output.
         self._context, self._taken = len(self._window), len(decode(self._window))
 
+    def add_plain(self, token: int) -> bool:
+        """The usual case of `add`: whole characters, far from any stop string. Otherwise it does nothing."""
+        if self._pieces is None or self._window or self.settled < len(self.text):
+            return False
+        piece = self._pieces[token]
+        if piece is None or (self._starts and not self._starts.isdisjoint(piece)):
+            return False
+        self.text += piece
+        self.settled += len(piece)
+        return True
+
     def add(self, tokens: Sequence[int], *, final: bool = False, may_stop: bool = True) -> str | None:
         """Returns the stop string that these tokens complete, if any."""
-        alone = self._pieces is not None and len(tokens) == 1 and not self._window
-        fresh = self._pieces[tokens[0]] if alone else None  # type: ignore[index]
         known = len(self.text)
-        self.text += self._in_window(tokens, final) if fresh is None else fresh
-        if not (self._stops and may_stop and self._starts.search(self.text, known - self._reach)):
-            return None
-        starts = ((self.text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops)
-        found = min(((start, stop) for start, stop in starts if start >= 0), default=None)
-        if found is None:
-            return None
-        start, stop = found
-        self.text = self.text[: start + len(stop) * self._keep_stop]
-        return stop
+        self.text = text = self.text + self._in_window(tokens, final)
+        starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops)
+        if may_stop and (found := min(((at, stop) for at, stop in starts if at >= 0), default=None)):
+            self.text = text[: found[0] + len(found[1]) * self._keep_stop]
+            self.settled = len(self.text)
+            return found[1]
+        self.settled = len(text) if final or not self._stops else self._first_unsettled()
+        return None
 
-    @property
-    def settled(self) -> int:
-        """How much of the text no stop string can take back."""
+    def _first_unsettled(self) -> int:
         text = self.text
-        for start in self._starts.finditer(text, len(text) - self._reach) if self._reach else ():
-            tail = text[start.start() :]
-            if any(stop.startswith(tail) for stop in self._stops):
-                return start.start()
+        for at in range(max(self.settled, len(text) - max(map(len, self._stops)) + 1), len(text)):
+            if text[at] in self._starts and any(stop.startswith(text[at:]) for stop in self._stops):
+                return at
         return len(text)
 
     def _in_window(self, tokens: Sequence[int], final: bool) -> str:

@@ -30,6 +30,14 @@ class Constraint(Protocol):
 class Request:
     """There is no prefill mode: a request has tokens not yet computed, and samples when none is left."""
 
+    # Slots halve the time of the loops that read these for every request in every step.
+    __slots__ = (
+        *("tokens", "prompt_length", "params", "seed", "index", "attachments", "adapter", "constraint"),
+        *("max_length", "end_tokens", "logprobs", "prompt_logprobs", "finish_reason", "stop_reason", "error"),
+        *("filters", "penalized", "plain", "rank", "slot", "computed", "room", "due", "drafts", "cached"),
+        *("hashes", "_parse", "_detokenizer", "_decoded", "_sent_tokens", "_sent_text", "__weakref__"),
+    )
+
     def __init__(
         self,
         prompt: list[int],
@@ -125,26 +133,27 @@ class Request:
 
     def take_output(self) -> CompletionOutput | None:
         """What is new since the last call, or None if nothing is."""
-        start = self._sent_tokens
-        if start == len(self.tokens):
+        start, end, detokenizer, text = self._sent_tokens, len(self.tokens), self._detokenizer, ""
+        if start == end:
             return None
-        text = ""
-        if self._detokenizer is not None:
+        if detokenizer is not None:
             if self.finish_reason is None:
-                self._decode(len(self.tokens))
-            end = len(self._detokenizer.text) if self.finish_reason else self._detokenizer.settled
-            text, self._sent_text = self._detokenizer.text[self._sent_text : end], max(end, self._sent_text)
-        self._sent_tokens = len(self.tokens)
+                self._decode(end)
+            text = detokenizer.text[self._sent_text : detokenizer.settled]
+            self._sent_text += len(text)
+        self._sent_tokens = end
         logprobs = None if self.params.logprobs is None else self.logprobs[start - self.prompt_length :]
         output = CompletionOutput(
-            self.index, text, self.tokens[start:], self.finish_reason, self.stop_reason, logprobs
+            self.index, text, self.tokens[start:], self.finish_reason, self.stop_reason, logprobs, text
         )
         return self._parse(output) if self._parse else output
 
     def _decode(self, end: int, finish_reason: str | None = None) -> None:
-        if self._detokenizer is not None and (end > self._decoded or finish_reason):
-            fresh, self._decoded = self.tokens[self._decoded : end], end
-            may_stop = self.generated > self.params.min_tokens
-            if stop := self._detokenizer.add(fresh, final=finish_reason is not None, may_stop=may_stop):
+        detokenizer, start, self._decoded = self._detokenizer, self._decoded, end
+        if detokenizer is not None and (end > start or finish_reason):
+            if end == start + 1 and not finish_reason and detokenizer.add_plain(self.tokens[start]):
+                return
+            final, may_stop = finish_reason is not None, self.generated > self.params.min_tokens
+            if stop := detokenizer.add(self.tokens[start:end], final=final, may_stop=may_stop):
                 finish_reason, self.stop_reason = "stop", stop
         self.finish_reason = finish_reason

@@ -45,7 +45,7 @@ class Reply:
         decode, hidden = tokenizer.decoder(params.skip_special_tokens), {}
         arguments = (decode, prompt, params.stop or (), params.include_stop_str_in_output)
         if self.opening == "answer" and not (self.tools.functions or self.markup.answer):
-            return {"detokenizer": Detokenizer(*arguments), "parse": _all_content}
+            return {"detokenizer": Detokenizer(*arguments)}
         for marker in self.markup.markers:
             if (token := tokenizer.special_id(marker)) is not None and not decode([token]):
                 hidden[token] = marker
@@ -98,6 +98,9 @@ class Parser(Detokenizer):
         self._reading = reply.markup.read(self._reader, reply.opening)
         self._characters = self._calls = 0
 
+    def add_plain(self, token: int) -> bool:
+        return token not in self._hidden and super().add_plain(token)
+
     def add(self, tokens: Sequence[int], *, final: bool = False, may_stop: bool = True) -> str | None:
         start = 0
         for at, token in enumerate(tokens):
@@ -120,8 +123,3 @@ class Parser(Detokenizer):
         delta.tool_calls, self._calls = reader.calls[self._calls :], len(reader.calls)
         delta.content, delta.reasoning_content = reader.content.take(final), reader.reasoning.take(final)
         return delta
-
-
-def _all_content(delta: CompletionOutput) -> CompletionOutput:
-    delta.content = delta.text
-    return delta

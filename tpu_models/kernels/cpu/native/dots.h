@@ -29,8 +29,8 @@ struct Bf16Dot {
   }
 };
 
-// Inputs of 16 bits. Weights come as the even bytes of a word, then the odd, so inputs go in the order 0 2
-// 1 3.
+// Inputs of 16 bits. Weights come as the even bytes of a word and then the odd, so inputs go in the order
+// 0, 2, 1, 3.
 struct WordDot {
   using Sum = Ints;
   static constexpr int kSteps = 16, kRows = kWordRows;

@@ -32,32 +32,33 @@ void prepare_row(const Layout& layout, int offset, float gain, const float* row,
   for (int64_t at = 0, group_end = 0; at < layout.inputs; at += layout.block, to += stride) {
     const int64_t count = std::min(layout.block, layout.inputs - at);
     Floats x[kChunkVectors];
-  UNROLL for (int v = 0; v < kChunkVectors; ++v) x[v] = load_some(row + at + v * kLanes, count - v * kLanes);
+    FOR_ALL (int v = 0; v < kChunkVectors; ++v) x[v] = load_some(row + at + v * kLanes, count - v * kLanes);
 
     if (rounding != Type::kNone && at == group_end) {
       scale = symmetric_scale(row + at, layout.rounding_group, rounding == Type::kInt8 ? 127 : 448);
       group_end += layout.rounding_group;
     }
     if (rounding == Type::kFP8) {
-      UNROLL for (int v = 0; v < kChunkVectors; ++v) {x[v] = from_fp8(convert<uint16_t>(to_fp8(x[v] / scale))) * kFp8Gain * scale;}
+      FOR_ALL (int v = 0; v < kChunkVectors; ++v) {
+        x[v] = from_fp8(convert<uint16_t>(to_fp8(x[v] / scale))) * kFp8Gain * scale;
+      }
     }
 
     if constexpr (Dot::kInteger) {
       Ints most = {};
-      UNROLL for (int v = 0; v < kChunkVectors; ++v) most = max(most, magnitude(x[v]));
+      FOR_ALL (int v = 0; v < kChunkVectors; ++v) most = max(most, magnitude(x[v]));
       const float step = rounding == Type::kInt8 ? scale : scale_of(most, 32767);
       Words sums = {};
-      UNROLL for (int v = 0; v < kChunkVectors; ++v) {
+      FOR_ALL (int v = 0; v < kChunkVectors; ++v) {
         const Ints codes = to_integer(x[v] / step);
         Dot::put(to->words, v, codes);
         sums += as<Words>(codes);
       }
       to->scale = step * gain;
-to->sum = static_cast<int32_t>(sum_lanes<uint32_t>(sums)) * step;
-to->bias = -offset * gain * to->sum;
-
+      to->sum = static_cast<int32_t>(sum_lanes<uint32_t>(sums)) * step;
+      to->bias = -offset * gain * to->sum;
     } else {
-      UNROLL for (int v = 0; v < kChunkVectors; ++v) {
+      FOR_ALL (int v = 0; v < kChunkVectors; ++v) {
         if (rounding == Type::kInt8) x[v] = convert<float>(to_integer(x[v] / scale)) * scale;
         Dot::put(to->words, v, x[v] * gain);
       }

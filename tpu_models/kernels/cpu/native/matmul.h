@@ -26,7 +26,7 @@ struct RowTiles {
 // Staging pays from about this many rows, and only where registers are few.
 template <class Dot>
 bool staged(const Product& product) {
-  return Dot::kInteger && kBytes < 64 && product.rows >= 32;
+  return Dot::kInteger && kBytes < 64 && product.rows >= 12;
 }
 
 template <class Dot>
@@ -52,13 +52,15 @@ void multiply_panels(const Layout& layout, const Product& product, const Inputs<
   for (int64_t t = 0; t < tiles.count; ++t) {
     const int64_t row = tiles.start(t);
     const int rows = tiles.size(t);
+    // One panel has too few sums for so few rows to hide the latency of a float multiply-add.
+    const bool paired = !Codes::Dot::kInteger && rows <= 2;
     tile.x = inputs + row * chunks;
     for (int64_t panel = begin; panel < end; ++panel) {
       tile.codes = matrix.codes + panel * tile.code_bytes;
       tile.scales = matrix.scales + panel * tile.scale_bytes;
       tile.y = product.y + row * matrix.outputs + panel * kPanel;
       tile.columns = matrix.outputs - panel * kPanel;
-      tile.ahead = tiles.count == 1 ? tile.codes + (Codes::Dot::kInteger ? 1536 : 512) : next;
+      tile.ahead = tiles.count == 1 ? tile.codes + (paired ? 512 : 1536) : next;
       next += tile.code_bytes / tiles.count;
       if constexpr (Codes::Dot::kInteger) {
         if (staged<typename Codes::Dot>(product)) {
@@ -67,8 +69,7 @@ void multiply_panels(const Layout& layout, const Product& product, const Inputs<
           continue;
         }
       } else {
-        // One panel has too few sums for so few rows to hide the latency of a multiply-add.
-        if (rows <= 2 && panel + 1 < end) {
+        if (paired && panel + 1 < end) {
           (rows == 1 ? multiply_tile<Codes, 1, 2> : multiply_tile<Codes, 2, 2>)(layout, tile);
           ++panel;
           continue;
@@ -132,7 +133,6 @@ void multiply_integers(const Team& team, const Layout& layout, const float* x,
   if constexpr (kHasWideByteDot || (kByteRows > 0 && std::is_same_v<Bytes, Int4>)) {
     if (layout.rounding == Type::kInt8) return multiply<Bytes>(team, layout, x, products);
   }
-
   multiply<Wide<Bytes>>(team, layout, x, products);
 }
 

@@ -29,7 +29,7 @@ INLINE Floats exp2_negative(Floats x) {
   const Floats clamped = max(splat(-127.0f), x), shifted = clamped + 0x1.8p23f;
   const Floats fraction = clamped - (shifted - 0x1.8p23f);
   Floats power = splat(1.5403530e-4f);
-  UNROLL for (float c : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 0.24022648f, 0.69314720f, 1.0f}) {
+  FOR_ALL (float c : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 0.24022648f, 0.69314720f, 1.0f}) {
     power = fma(power, fraction, splat(c));
   }
   return power * as<Floats>((as<Words>(shifted) + 127) << 23);
@@ -109,23 +109,25 @@ class Segment {
     const int64_t dim = pool_.dim, to_values = pool_.latent ? 0 : pool_.values_offset();
     const uint8_t* keys[kVectors];
     Floats sums[kRows][kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    FOR_ALL (int v = 0; v < kVectors; ++v) {
       keys[v] = keys_[(first + v) / kUnitVectors] + (first + v) % kUnitVectors * kLanes * kSize;
-      UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = Floats{};
+      FOR_ALL (int r = 0; r < kRows; ++r) sums[r][v] = Floats{};
     }
-    _Pragma("GCC unroll 2") for (int64_t d = 0; d < dim; ++d) { Floats k[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (kRows < kQueryRows && v % kUnitVectors == 0) __builtin_prefetch(keys[v] + d * kUnit * kSize + to_values);
+    FOR_PAIRS (int64_t d = 0; d < dim; ++d) {
+      Floats k[kVectors];
+      FOR_ALL (int v = 0; v < kVectors; ++v) {
+        if (kRows < kQueryRows && v % kUnitVectors == 0)
+          __builtin_prefetch(keys[v] + d * kUnit * kSize + to_values);
         k[v] = load_as<kType>(keys[v] + d * kUnit * kSize);
       }
-      UNROLL for (int r = 0; r < kRows; ++r) {
+      FOR_ALL (int r = 0; r < kRows; ++r) {
         const Floats x = splat(q[r * dim + d]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(k[v], x, sums[r][v]);
+        FOR_ALL (int v = 0; v < kVectors; ++v) sums[r][v] = fma(k[v], x, sums[r][v]);
       }
     }
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    FOR_ALL (int v = 0; v < kVectors; ++v) {
       const Floats scale = kSize == 1 ? scales((first + v) * kLanes, 0) : splat(1.0f);
-      UNROLL for (int r = 0; r < kRows; ++r) store(scores_[r] + (first + v) * kLanes, sums[r][v] * scale);
+      FOR_ALL (int r = 0; r < kRows; ++r) store(scores_[r] + (first + v) * kLanes, sums[r][v] * scale);
     }
   }
 
@@ -158,25 +160,27 @@ class Segment {
   void mix(int64_t d, int begin, int end, float* out) const {
     const int64_t stride = stride_ * kSize;
     Floats sums[kRows][kVectors];
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
+    FOR_ALL (int r = 0; r < kRows; ++r) {
+      FOR_ALL (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
     }
     for (int u = begin / kUnit; u * kUnit < end; ++u) {
       const int from = std::max(0, begin - u * kUnit), to = std::min(filled_[u], end - u * kUnit);
       const uint8_t* values = values_[u] + from * stride + d * kSize;
       const uint8_t* ahead = later_keys_[u] + d * kUnit * kSize;
       for (int t = from; t < to; ++t, values += stride, ahead += kVectors * kLanes * kSize) {
-        if (kRows < kQueryRows) {UNROLL for (int b = 0; b < kVectors * kLanes * kSize; b += 64) __builtin_prefetch(ahead + b);}
+        if (kRows < kQueryRows) {
+          FOR_ALL (int b = 0; b < kVectors * kLanes * kSize; b += 64) __builtin_prefetch(ahead + b);
+        }
         Floats x[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) x[v] = load_as<kType>(values + v * kLanes * kSize);
-        UNROLL for (int r = 0; r < kRows; ++r) {
+        FOR_ALL (int v = 0; v < kVectors; ++v) x[v] = load_as<kType>(values + v * kLanes * kSize);
+        FOR_ALL (int r = 0; r < kRows; ++r) {
           const Floats weight = splat(scores_[r][u * kUnit + t]);
-          UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(x[v], weight, sums[r][v]);
+          FOR_ALL (int v = 0; v < kVectors; ++v) sums[r][v] = fma(x[v], weight, sums[r][v]);
         }
       }
     }
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int v = 0; v < kVectors; ++v) store(out + r * stride / kSize + d + v * kLanes, sums[r][v]);
+    FOR_ALL (int r = 0; r < kRows; ++r) {
+      FOR_ALL (int v = 0; v < kVectors; ++v) store(out + r * stride / kSize + d + v * kLanes, sums[r][v]);
     }
   }
 

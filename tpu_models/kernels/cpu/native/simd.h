@@ -5,7 +5,11 @@
 #include <cstring>
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
+
+// Loops that are unrolled fully, so that their arrays stay in registers; in twos; and not at all.
+#define FOR_ALL _Pragma("GCC unroll 32") for
+#define FOR_PAIRS _Pragma("GCC unroll 2") for
+#define FOR_ROLLED _Pragma("GCC unroll 1") for
 
 namespace kernels::LEVEL {
 

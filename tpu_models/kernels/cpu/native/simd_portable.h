@@ -8,7 +8,7 @@ constexpr bool kHasBf16Dot = false, kHasWideByteDot = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
 #ifdef __aarch64__
-  UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  FOR_ALL (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 #else
   return a * b + c;

@@ -20,15 +20,15 @@ struct Stage {
   INLINE void add(const Inputs<Dot>* x, Floats (*totals)[kVectors]) {
     asm("" : "+m"(*this));  // Or the compiler copies the stage out of the loop, to a stack of its own.
     Ints sums[kCount][kVectors] = {};
-    UNROLL for (int step = 0; step < Dot::kSteps; ++step) {
-      UNROLL for (int r = 0; r < kCount; ++r) {
+    FOR_ALL (int step = 0; step < Dot::kSteps; ++step) {
+      FOR_ALL (int r = 0; r < kCount; ++r) {
         const Words inputs = splat(x[r].words[step]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Dot::add(sums[r][v], weights[step][v], inputs);
+        FOR_ALL (int v = 0; v < kVectors; ++v) sums[r][v] = Dot::add(sums[r][v], weights[step][v], inputs);
       }
     }
-    UNROLL for (int r = 0; r < kCount; ++r) {
+    FOR_ALL (int r = 0; r < kCount; ++r) {
       const Inputs<Dot> row = x[r];
-      UNROLL for (int v = 0; v < kVectors; ++v) {
+      FOR_ALL (int v = 0; v < kVectors; ++v) {
         Floats dots = row.value(Dot::finish(sums[r][v]));
         if (kZeroPoints) dots = fma(zeros[v], splat(row.sum), dots);
         totals[r][v] = fma(dots, scales[v], totals[r][v]);
@@ -47,7 +47,8 @@ struct Stage {
 template <class Codes>
 void multiply_staged(int rows, const Layout& layout, const Tile& tile) {
   using Dot = typename Codes::Dot;
-  constexpr int kVectors = Stage<Codes>::kVectors, kChunkBytes = Dot::kSteps / Codes::kSteps * Codes::kLineBytes;
+  constexpr int kVectors = Stage<Codes>::kVectors,
+                kChunkBytes = Dot::kSteps / Codes::kSteps * Codes::kLineBytes;
   const auto* x = static_cast<const Inputs<Dot>*>(tile.x);
   const uint8_t *line = tile.codes, *scales = tile.scales;
   const bool pair = tile.columns > kPanel;  // A last panel without a partner is computed twice.
@@ -58,10 +59,10 @@ void multiply_staged(int rows, const Layout& layout, const Tile& tile) {
 
   for (int64_t chunks = tile.chunks, left = 0; chunks; --chunks, --left, x += rows) {
     for (int step = 0; step < Dot::kSteps; step += Codes::kSteps, line += Codes::kLineBytes) {
-      UNROLL for (int v = 0; v < kVectors; ++v) {
+      FOR_ALL (int v = 0; v < kVectors; ++v) {
         const uint8_t* from = line + v / 2 * code_bytes;
         if (v % 2 == 0) __builtin_prefetch(from + kChunkBytes);
-        UNROLL for (int s = 0; s < Codes::kSteps; ++s) stage.weights[step + s][v] = Codes::get(from, v % 2, s);
+        FOR_ALL (int s = 0; s < Codes::kSteps; ++s) stage.weights[step + s][v] = Codes::get(from, v % 2, s);
       }
     }
     if (left == 0) {
