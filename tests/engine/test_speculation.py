@@ -20,7 +20,7 @@ from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
 from tpu_models.engine.sampler import Sampler
 from tpu_models.engine.speculation.ngram import NgramProposer
-from tpu_models.engine.speculation.pace import Length, Pace
+from tpu_models.engine.speculation.pace import Pace
 
 SIZES = {
     "max_num_seqs": 4,
@@ -122,7 +122,7 @@ def test_ngram_continues_the_latest_longest_match(seed):
             for end in range(len(tokens) - 1, n - 1, -1)
             if tokens[end - n : end] == tokens[-n:]
         ]
-        assert proposer.propose([], None, {request: fresh}, Length(4))[request] == (
+        assert proposer.propose([], None, {request: fresh}, 4)[request] == (
             (tokens[ends[0] :] * 4)[:4] if ends else []
         )
         request.tokens = tokens
@@ -136,7 +136,7 @@ def test_the_pace_gains_where_drafts_pay_and_loses_little_elsewhere(rate, per_dr
     for _ in range(1000):
         accepted, cost = next((n for n in range(count) if rng.random() >= rate), count), 1 + per_draft * count
         pace.verified(1, count, accepted, accepted < count, cost * rng.uniform(1, 1.1))
-        tokens, seconds, count = tokens + accepted + 1, seconds + cost, pace.choose(1).usual
+        tokens, seconds, count = tokens + accepted + 1, seconds + cost, pace.choose(1)
     assert tokens / seconds > least
 
 
@@ -173,9 +173,9 @@ def test_eagle_drafts_on_pages_what_the_reference_drafts(family, draft, backend,
     proposer, rng, made = llm._engine.runner.proposer, random.Random(0), []
     propose = proposer.propose
 
-    def with_some_right(plans, tapped, sampled, length):
+    def with_some_right(plans, tapped, sampled, count):
         """A random draft is never right, so the target's own next tokens stand in for some."""
-        propose(plans, tapped, sampled, length)
+        propose(plans, tapped, sampled, count)
         drafts = proposer.reveal()
         for request, tokens in drafts.items():
             known = request.tokens + sampled[request]
@@ -204,37 +204,12 @@ def test_eagle_drafts_on_pages_what_the_reference_drafts(family, draft, backend,
     assert min(stats["preemptions"], stats["cached_tokens"], stats["accepted_tokens"]) > 0
 
 
-def test_eagle_stops_drafting_where_the_reference_is_unsure(monkeypatch):
-    llm = tm.LLM(checkpoint("llama"), speculative_config={"model": draft_checkpoint("original")}, **SIZES)
-    speculator, theirs, lengths = (
-        llm._engine.runner.speculator,
-        Reference(DRAFTS["original"], reference("llama")),
-        set(),
-    )
-    propose, least = speculator.proposer.propose, 0.08**2
-
-    def checked(plans, tapped, sampled, length):
-        propose(plans, tapped, sampled, length)
-        drafts = speculator.proposer.reveal()
-        for request, tokens in drafts.items():
-            logits, expected = theirs.propose(request.tokens + sampled[request], 7)
-            odds = np.exp(log_softmax(logits).max(-1)).cumprod()
-            assert tokens == expected[: 1 + (odds >= least).sum()]
-            lengths.add(len(tokens))
-        return drafts
-
-    monkeypatch.setattr(speculator.proposer, "propose", checked)
-    monkeypatch.setattr(speculator, "choose", lambda step: Length(2, least))
-    llm.generate([[1, 2, 3], [9, 8]], SamplingParams(temperature=0, max_tokens=10))
-    assert len(lengths) > 1
-
-
 def test_drafts_that_stay_on_the_device_change_nothing(monkeypatch):
     """The pace changes at random, so that steps with and without drafts follow one another in every order."""
     sizes, rng, seen = SIZES | {"num_blocks": 14, "max_model_len": 40}, random.Random(0), []
     llm = tm.LLM(checkpoint("llama"), speculative_config={"model": draft_checkpoint("original")}, **sizes)
     runner, theirs = llm._engine.runner, Reference(DRAFTS["original"], reference("llama"))
-    lengths, reveal = [Length(0), Length(0), Length(3), Length(2, 0.08**2)], runner.proposer.reveal
+    lengths, reveal = [0, 0, 1, 3], runner.proposer.reveal
 
     def checked():
         drafts = reveal()

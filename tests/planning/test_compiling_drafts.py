@@ -57,5 +57,5 @@ def test_verifying_and_drafting_compile_for_a_v6e(tmp_path):
     forward = programs(structure, backend, served.layout, mesh, draft.taps).forward
     _, tapped = compiled(forward, weights, served.pools(), batch)
     states = compiled(proposer.programs.extend, proposer.weights, pools, batch, tapped)
-    guesses = compiled(proposer.programs.chain, proposer.weights, pools, batch, states, 3, 0.1)
+    guesses = compiled(proposer.programs.chain, proposer.weights, pools, batch, states, 3)
     assert (tapped.shape, guesses.shape) == ((16, 3 * 4096), (4, 16))

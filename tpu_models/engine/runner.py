@@ -18,7 +18,6 @@ from tpu_models.engine.sampler import Row, Sampler
 from tpu_models.engine.scheduler import StepPlan, StepResult
 from tpu_models.engine.settings import Settings
 from tpu_models.engine.slots import Slots
-from tpu_models.engine.speculation.pace import Length
 from tpu_models.engine.speculation.proposer import Proposer
 from tpu_models.engine.step import Batch, abstract_pools, programs, take_rows, without_layers
 from tpu_models.kernels.base import Backend, Pages
@@ -131,21 +130,21 @@ class Runner:
         for logits, some in self.logits(computed.hidden, rows):
             tokens = self.sampler.sample(logits, some)
             tokens.copy_to_host_async()
-            counts = [None if request.plain else request.params.logprobs for request, _ in some]
-            report = self.sampler.report(logits, tokens, counts) if set(counts) != {None} else None
+            wanted = [None if request.plain else request.params.logprobs for request, _ in some]
+            report = self.sampler.report(logits, tokens, wanted) if set(wanted) != {None} else None
             waits.append((some, tokens, report))
         speculator = self.speculator
-        length = speculator.choose(computed) if speculator else Length(0)
+        count = speculator.choose(computed) if speculator else 0
 
         def wait() -> StepResult:
             for some, tokens, report in waits:
                 _accept(result, some, np.asarray(tokens).tolist(), report() if report else ())
             if speculator:
-                result.drafts = speculator.draft(plans, computed, result, length)
+                result.drafts = speculator.draft(plans, computed, result, count)
             return result
 
         verifies = speculator is not None and any(request.drafts for _, (request, _) in rows)
-        return Sampled(wait, urgent=verifies or length.usual > 0)
+        return Sampled(wait, urgent=verifies or count > 0)
 
     def logits(self, hidden: jax.Array, rows: Sequence[tuple[int, T]]) -> Iterator[tuple[jax.Array, list[T]]]:
         """A bucket at a time: the logits of these rows of `hidden`, with what the caller paired them with."""

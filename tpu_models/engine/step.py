@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     features: Any = None
     """`[T, D]` from an encoder, for the rows whose token is -1."""
     latest: Any = None
-    """Tokens that the host may not have seen yet. A row that finds a negative one there is padding."""
+    """Tokens that the host may not have seen yet."""
     adapters: Any = None
     """A `Selection` of adapters, if any row has one."""
 
@@ -61,9 +61,7 @@ def programs(
         model = jax.tree.unflatten(structure, weights)
         tokens = batch.tokens
         if batch.latest is not None:
-            awaited = tokens <= AWAITED
-            tokens = jnp.where(awaited, batch.latest[jnp.maximum(AWAITED - tokens, 0)], tokens)
-            batch = batch._replace(live=batch.live & ~(awaited & (tokens < 0)))
+            tokens = jnp.where(tokens <= AWAITED, batch.latest[jnp.maximum(AWAITED - tokens, 0)], tokens)
         pass_ = paged_pass(batch, backend, mesh, pools, layout)
         if batch.adapters is not None:
             batch.adapters.attach(model)

@@ -54,7 +54,7 @@ class SpeculativeConfig:
 
     @property
     def most(self) -> int:
-        return self.num_speculative_tokens or 7
+        return self.num_speculative_tokens or (4 if self.method == "eagle3" else 7)
 
     def open_draft(self, target: CausalLM, backend: str) -> Opened | None:
         """From headers alone, so that a draft that does not fit is refused before the target loads."""

@@ -21,7 +21,6 @@ from tpu_models.engine.pages import Layout
 from tpu_models.engine.sampling import greedy
 from tpu_models.engine.scheduler import StepPlan
 from tpu_models.engine.settings import Settings
-from tpu_models.engine.speculation.pace import Length
 from tpu_models.engine.speculation.proposer import Proposer, Tokens
 from tpu_models.engine.step import (
     AWAITED,
@@ -46,8 +45,7 @@ class DraftPrograms(NamedTuple):
     keep_up: Any
     """The same for the pages alone, which costs a fraction, for steps that draft nothing."""
     chain: Any
-    """From one row of states for each sequence, draft up to `count` tokens, for as long as those before
-    are together as likely as `least`: `[most, rows]`, with -1 after the last."""
+    """From one row of states for each sequence, draft `count` tokens: `[most, rows]`."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -70,40 +68,25 @@ def draft_programs(
     def keep_up(weights: list[Any], pools: list[Pages], batch: Batch, tapped: jax.Array) -> list[Pages]:
         return extend(weights, pools, batch, tapped)[1]
 
-    def chain(
-        weights: list[Any], pools: list[Pages], batch: Batch, states: jax.Array, count: int, least: float
-    ) -> Any:
+    def chain(weights: list[Any], pools: list[Pages], batch: Batch, states: jax.Array, count: int) -> Any:
         target, draft = models = jax.tree.unflatten(structure, weights)
 
-        def guess(states: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def guess(states: jax.Array) -> jax.Array:
             logits = (target if draft.lm_head is None else draft).logits(states[:, 0])
-            odds = 1 / jnp.exp(logits - logits.max(-1, keepdims=True)).sum(-1)
-            return draft.target_ids(jnp.maximum(greedy(logits), 0)).astype(jnp.int32), jnp.nan_to_num(odds)
+            return draft.target_ids(jnp.maximum(greedy(logits), 0)).astype(jnp.int32)
 
-        def goes_on(carry: tuple[Any, ...]) -> jax.Array:
-            index, odds, *_ = carry
-            return (index + 1 < count) & (batch.live & (odds >= least)).any()
-
-        def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            index, odds, tokens, states, pools = carry
+        def advance(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            tokens, states, pools = carry
             moved = batch._replace(
-                tokens=jnp.maximum(tokens[index], 0),
+                tokens=tokens[index],
                 positions=batch.positions + index,
                 lengths=batch.lengths + index * (batch.lengths > 0),
             )
             states, pools = step(models, pools, moved, states[:, 1])
-            token, own = guess(states)
-            return (
-                index + 1,
-                odds * own,
-                tokens.at[index + 1].set(jnp.where(odds >= least, token, -1)),
-                states,
-                pools,
-            )
+            return tokens.at[index + 1].set(guess(states)), states, pools
 
-        first, odds = guess(states)
-        tokens = jnp.full((most, len(states)), -1, jnp.int32).at[0].set(first)
-        _, _, tokens, _, pools = jax.lax.while_loop(goes_on, advance, (0, odds, tokens, states, pools))
+        tokens = jnp.zeros((most, len(states)), jnp.int32).at[0].set(guess(states))
+        tokens, _, pools = jax.lax.fori_loop(0, count - 1, advance, (tokens, states, pools))
         return everywhere(tokens, mesh), pools
 
     return DraftPrograms(*(jax.jit(program, donate_argnums=1) for program in (extend, keep_up, chain)))
@@ -137,7 +120,7 @@ class EagleProposer(Proposer):
 
     def start(self, pools: list[Pages], settings: Settings, buckets: Buckets, latest: Latest) -> None:
         self._pools, self._settings, self._buckets, self._latest = pools, settings, buckets, latest
-        self._proposed: tuple[Any, Placed] = (None, [])
+        self._proposed: tuple[Any, Placed, int] = (None, [], 0)
 
     def warmup(self, idle: Sequence[StepPlan], tapped: jax.Array) -> None:
         size, most = len(tapped) // len(idle), self._settings.max_num_seqs
@@ -146,10 +129,9 @@ class EagleProposer(Proposer):
         states, self._pools = self.programs.extend(self.weights, self._pools, batch, tapped)
         for rows in self._buckets.tokens:
             if rows <= bucket(self._buckets.tokens, min(size, most)):
-                self._chain(idle, rows, states, {}, 1, 0.0)
+                self._chain(idle, rows, states, {}, 1)
 
-    def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, length: Length) -> Tokens:
-        count = self._most if length.odds else length.usual
+    def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, count: int) -> Tokens:
         tokens, last_rows = np.zeros(len(step.batch.tokens), np.int32), {}
         for row, (request, start, end) in step.placed:
             # Rows after a rejection get any token. Nothing sees them before they are written again.
@@ -168,16 +150,14 @@ class EagleProposer(Proposer):
             for plan in plans
         ]
         rows = bucket(self._buckets.tokens, max(plan.size for plan in nexts))
-        return self._chain(nexts, rows, states, last_rows, count, float(length.odds))
+        return self._chain(nexts, rows, states, last_rows, count)
 
     def reveal(self) -> Tokens:
-        (tokens, placed), self._proposed = self._proposed, (None, [])
-        guesses = np.asarray(tokens).T.tolist() if placed else []
-        return {request: [token for token in guesses[row] if token >= 0] for row, (request, _, _) in placed}
+        (tokens, placed, count), self._proposed = self._proposed, (None, [], 0)
+        guesses = np.asarray(tokens)[:count].T.tolist() if placed else []
+        return {request: guesses[row] for row, (request, _, _) in placed}
 
-    def _chain(
-        self, plans: Sequence[StepPlan], size: int, states: Any, last_rows: Any, count: int, least: float
-    ) -> Tokens:
+    def _chain(self, plans: Sequence[StepPlan], size: int, states: Any, last_rows: Any, count: int) -> Tokens:
         batch, placed = assemble(plans, size, self._settings.max_num_seqs)
         rows = np.full(len(batch.tokens), len(states), np.int32)
         places = np.full((self._most, len(rows)), self._latest.nowhere, np.int32)
@@ -185,9 +165,9 @@ class EagleProposer(Proposer):
             rows[row] = last_rows[request]
             places[:, row] = self._latest.place(request) + self._latest.slots * np.arange(1, self._most + 1)
         tokens, self._pools = self.programs.chain(
-            self.weights, self._pools, batch, take_rows(states, rows), count, least
+            self.weights, self._pools, batch, take_rows(states, rows), count
         )
         self._latest.write(places, tokens)
         if placed:
-            self._proposed = tokens, placed
+            self._proposed = tokens, placed, count
         return {request: (AWAITED - places[:count, row]).tolist() for row, (request, _, _) in placed}

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 from tpu_models.engine.batches import Computed
 from tpu_models.engine.requests import Request
 from tpu_models.engine.scheduler import StepPlan
-from tpu_models.engine.speculation.pace import Length
 from tpu_models.engine.speculation.proposer import Proposer, Tokens
 
 
@@ -18,8 +17,7 @@ class NgramProposer(Proposer):
         self._texts: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
         """A character for each token, so that the search runs in C."""
 
-    def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, length: Length) -> Tokens:
-        count = length.usual
+    def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, count: int) -> Tokens:
         return {request: self._guess(request, fresh, count) for request, fresh in sampled.items() if count}
 
     def _guess(self, request: Request, fresh: list[int], count: int) -> list[int]:

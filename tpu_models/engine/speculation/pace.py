@@ -2,23 +2,13 @@
 
 from collections import defaultdict, deque
 from statistics import median_low
-from typing import NamedTuple
 
-_MEMORY = 0.95
+_MEMORY = 0.98
 """What remains of the evidence on acceptance after each step that adds to it."""
 _PROBE_SHARE = 0.01
 """Of the time, spent on trying a length that does not look the best."""
 _LEAST_COST = 0.05
 """Of drafting at all, beside a plain step: the next step must then wait for the host."""
-_FEW = 2
-
-
-class Length(NamedTuple):
-    usual: int
-    """The drafts that pay on average."""
-    odds: float = 0
-    """Above zero, a proposer that knows how likely its drafts are goes on for as long as they are, together,
-    at least this likely: less far than usual where it is unsure, and further where it is sure."""
 
 
 class _Times:
@@ -43,26 +33,24 @@ class Pace:
         self._accepted = self._rejected = 0.0
         self._last, self._steady, self._upwards = 0, 0, True
 
-    def choose(self, batch: int) -> Length:
+    def choose(self, batch: int) -> int:
         if self.fixed:
-            return Length(self.most)
+            return self.most
         times = self._times[batch.bit_length()]
         if not times.known(0):
-            return Length(0)
+            return 0
         rate, counts = (self._accepted + 0.5) / (self._accepted + self._rejected + 1), range(self.most + 1)
         # Times are from different moments, and a lucky one must not make a draft look cheaper than none.
         seconds = [max(times.of(count), times.of(0) * (1 + _LEAST_COST * bool(count))) for count in counts]
         speeds = [
-            sum(rate**n for n in range(count + 1)) / (seconds[count] * (1 + 0.02 * count)) for count in counts
+            sum(rate**n for n in range(count + 1)) / (seconds[count] * (1 + 0.01 * count)) for count in counts
         ]
         best = speeds.index(max(speeds))
         other = best + 1 if best == 0 or (self._upwards and best < self.most) else best - 1
         if self._steady >= max(8, (speeds[best] / speeds[other] - 1) / _PROBE_SHARE):
             self._upwards, self._steady = not self._upwards, 0
-            return Length(other)
-        # One more draft pays after `best - 1` average ones, and not after `best`. In a large batch some
-        # request is always sure, and every other would wait for it.
-        return Length(best, rate ** (best - 0.5) if best and batch <= _FEW else 0)
+            return other
+        return best
 
     def verified(self, batch: int, drafted: int, accepted: int, rejected: int, seconds: float | None) -> None:
         """`rejected` counts the sequences that refused a draft. A step with prefill has no `seconds`."""

@@ -9,7 +9,6 @@ from tpu_models.engine.pages import Layout
 from tpu_models.engine.requests import Request
 from tpu_models.engine.scheduler import StepPlan
 from tpu_models.engine.settings import Settings
-from tpu_models.engine.speculation.pace import Length
 from tpu_models.kernels.base import Pages
 from tpu_models.layers.decoder import CausalLM
 
@@ -38,13 +37,13 @@ class Proposer:
     def warmup(self, idle: Sequence[StepPlan], tapped: Any) -> None:
         """Compile what follows a step of this bucket."""
 
-    def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, length: Length) -> Tokens:
-        """Tokens to follow each request's `sampled` ones. Comes before every commit.
+    def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, count: int) -> Tokens:
+        """Up to `count` tokens to follow each request's `sampled` ones. Comes before every commit.
 
         They may stand for places in `latest`, so that the next step can start while they are being computed.
         """
         return {}
 
     def reveal(self) -> Tokens:
-        """Wait for what the last proposal stood for, which may be fewer tokens. Gives it only once."""
+        """Wait for what the last proposal stood for. Gives it only once."""
         return {}

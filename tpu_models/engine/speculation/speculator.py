@@ -13,7 +13,7 @@ from tpu_models.engine.scheduler import NO_TOKEN, StepPlan, StepResult
 from tpu_models.engine.speculation.config import SpeculativeConfig
 from tpu_models.engine.speculation.eagle import EagleProposer
 from tpu_models.engine.speculation.ngram import NgramProposer
-from tpu_models.engine.speculation.pace import Length, Pace
+from tpu_models.engine.speculation.pace import Pace
 from tpu_models.engine.speculation.proposer import Proposer, Tokens
 from tpu_models.engine.weights import load_for_serving
 from tpu_models.kernels.base import Backend, notice
@@ -41,12 +41,12 @@ class Speculator:
             )
             self._pace = Pace(3, fixed=True)
 
-    def choose(self, step: Computed) -> Length:
-        """How far to draft after this step."""
+    def choose(self, step: Computed) -> int:
+        """How many tokens to draft after this step."""
         sampling = sum(end >= len(request.tokens) for _, (request, _, end) in step.placed)
-        return self._pace.choose(sampling) if sampling else Length(0)
+        return self._pace.choose(sampling) if sampling else 0
 
-    def draft(self, plans: Sequence[StepPlan], step: Computed, result: StepResult, length: Length) -> Tokens:
+    def draft(self, plans: Sequence[StepPlan], step: Computed, result: StepResult, count: int) -> Tokens:
         """The drafts for the next step, as soon as this one's tokens have come."""
         before, self._clock = self._clock, time.perf_counter()
         sampled = {request: tokens for request, tokens in result.tokens.items() if NO_TOKEN not in tokens}
@@ -60,4 +60,4 @@ class Speculator:
             )
             seconds = self._clock - before if decoding else None
             self._pace.verified(len(sampled), drafted, accepted, rejected, seconds)
-        return self.proposer.propose(plans, step, sampled, length)
+        return self.proposer.propose(plans, step, sampled, count)
