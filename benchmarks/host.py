@@ -1,11 +1,14 @@
 """The host's own work in a step, with a null model: `python benchmarks/host.py`.
 
 The step, the head and the sampler take their real arguments and compute nothing. The rest is the engine as it
-runs on an accelerator, with SmolLM2-360M's layers and tokenizer. Time is the CPU time of the driving thread.
+runs on an accelerator, with as many arrays and as wide a page table as Llama 3.1 8B has, and SmolLM2's
+tokenizer. Time is the CPU time of the driving thread.
 """
 
 import argparse
+import json
 import statistics
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,13 @@ from tpu_models.engine.step import Programs
 from tpu_models.engine.timing import decode_speed
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 2**17,
+    "vocab_size": 49152,
+}
+CONFIG |= {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "dtype": "bfloat16"}
 CASES = {
     "Top-p": ({"top_p": 0.9}, False),
     "Top-p, with a stop string": ({"top_p": 0.9, "stop": "THE END"}, False),
@@ -29,13 +39,17 @@ CASES = {
 
 
 def null_engine(requests: int, length: int) -> tm.LLM:
-    llm = tm.LLM(
-        MODEL,
-        max_num_seqs=requests,
-        max_num_batched_tokens=max(2048, requests),
-        block_size=256,
-        num_blocks=requests * -(-length // 256),
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
+        llm = tm.LLM(
+            folder,
+            weights="random",
+            tokenizer=MODEL,
+            max_num_seqs=requests,
+            max_num_batched_tokens=max(2048, requests),
+            block_size=256,
+            num_blocks=max(512, requests * -(-length // 256)),
+        )
 
     def forward(weights: Any, pools: Any, batch: Any) -> Any:
         return (jnp.zeros((len(batch.tokens), 1)), None), pools

@@ -78,11 +78,12 @@ def assemble(plans: Sequence[StepPlan], size: int, max_sequences: int) -> tuple[
                     tokens += request.drafts[: end - len(known)]
             else:
                 tokens.append(AWAITED - rank * max_sequences - request.slot)
-        counts = column([end - start for _, start, end in plan.work], sequences, np.int32)
-        lengths = column([end for _, _, end in plan.work], sequences, np.int32)
+        requests, firsts, ends = zip(*plan.work, strict=True) if plan.work else ((), (), ())
+        lengths = column(ends, sequences, np.int32)
+        counts = lengths - column(firsts, sequences, np.int32)
         starts = np.concatenate([[0], counts]).cumsum(dtype=np.int32)
         positions = np.arange(starts[-1]) + (lengths - starts[1:]).repeat(counts)
-        slots = column([request.slot for request, _, _ in plan.work], sequences, np.intp, -1)
+        slots = column([request.slot for request in requests], sequences, np.intp, -1)
         batches.append(
             (
                 column(tokens, size, np.int32),

@@ -122,7 +122,7 @@ class Request:
         elif complete or len(self.tokens) >= self.max_length:
             self._decode(len(self.tokens), "stop" if complete else "length")
         elif params.stop:
-            self._decode(len(self.tokens))
+            self._catch_up()
 
     def fail(self, error: Exception) -> None:
         self.error, self.finish_reason = error, "error"
@@ -137,8 +137,8 @@ class Request:
         if start == end:
             return None
         if detokenizer is not None:
-            if self.finish_reason is None:
-                self._decode(end)
+            if self.finish_reason is None and self._decoded < end:
+                self._catch_up()
             text = detokenizer.text[self._sent_text : detokenizer.settled]
             self._sent_text += len(text)
         self._sent_tokens = end
@@ -148,11 +148,16 @@ class Request:
         )
         return self._parse(output) if self._parse else output
 
+    def _catch_up(self) -> None:
+        tokens, detokenizer = self.tokens, self._detokenizer
+        if detokenizer and self._decoded + 1 == len(tokens) and detokenizer.add_plain(tokens[-1]):
+            self._decoded += 1
+        else:
+            self._decode(len(tokens))
+
     def _decode(self, end: int, finish_reason: str | None = None) -> None:
         detokenizer, start, self._decoded = self._detokenizer, self._decoded, end
         if detokenizer is not None and (end > start or finish_reason):
-            if end == start + 1 and not finish_reason and detokenizer.add_plain(self.tokens[start]):
-                return
             final, may_stop = finish_reason is not None, self.generated > self.params.min_tokens
             if stop := detokenizer.add(self.tokens[start:end], final=final, may_stop=may_stop):
                 finish_reason, self.stop_reason = "stop", stop

@@ -151,8 +151,11 @@ class Runner:
         sizes = self.buckets.rows
         for first in range(0, len(rows), sizes[-1]):
             indices, items = zip(*rows[first : first + sizes[-1]], strict=True)
-            padded = column(indices, bucket(sizes, len(indices)), np.int32, len(hidden))
-            yield self.programs.head(self._ends, take_rows(hidden, padded)), list(items)
+            size, picked = bucket(sizes, len(indices)), hidden
+            # A step of nothing but decoding has its rows in place, unless a mesh has split them.
+            if self.mesh is not None or size != len(hidden) or indices[-1] >= len(indices):
+                picked = take_rows(hidden, column(indices, size, np.int32, len(hidden)))
+            yield self.programs.head(self._ends, picked), list(items)
 
     def warmup(self, idle: Sequence[StepPlan]) -> None:
         """Compile every bucket, by steps of nothing but padding."""

@@ -60,10 +60,11 @@ class Sampler:
             logits = self._restrict(logits, rows)
         if any(map(_is_penalized, special)):
             logits = self._penalize(logits, rows)
-        filters = self._filters(rows, len(logits))
+        size = len(logits)
+        filters = self._filters(rows, size)
         tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
         places = [request.rank * self._slots + request.slot for request, _ in rows]
-        self._latest.write(column(places, len(logits), np.int32, self._latest.nowhere), tokens)
+        self._latest.write(column(places, size, np.int32, self._latest.nowhere), tokens)
         return tokens
 
     def report(
