@@ -1,4 +1,4 @@
-"""Compiles the engine's step for published models at full size, and prints the table in docs/tpu.md.
+"""Compiles the engine's step for published models at full size, and prints the table in docs/benchmarks.md.
 
 Needs the tpu extra and each config.json, but no TPU and no weights. The status is 1 if a property fails.
 """

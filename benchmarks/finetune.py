@@ -2,6 +2,7 @@
 
     python benchmarks/finetune.py learn
     python benchmarks/finetune.py time [--dtype bfloat16] [--peer]
+    python benchmarks/finetune.py sample [--dtype bfloat16] [--batch 16]
 
 The task needs no download: say what a function of Python's standard library does, as its docstring does.
 The held-out functions come from other modules.
@@ -12,7 +13,9 @@ import importlib
 import inspect
 import itertools
 import statistics
+import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -129,13 +132,36 @@ def time_steps(arguments: argparse.Namespace) -> None:
     print(f"First step {seconds[0]:.1f} s, then a median of {statistics.median(seconds[1:]):.2f} s")
 
 
+def time_sampling(arguments: argparse.Namespace) -> None:
+    import tpu_models as tm
+
+    model = tm.load(arguments.model, dtype=arguments.dtype)
+    tm.add_lora(model, rank=RANK, alpha=ALPHA)
+    own, slots = tm.LLM(model), tm.LLM(arguments.model, dtype=arguments.dtype, max_lora_rank=RANK)
+    params = tm.SamplingParams(temperature=1, max_tokens=32, ignore_eos=True)
+    prompts = [[n] for n in range(arguments.batch)]
+    with tempfile.TemporaryDirectory() as folder:
+        tm.save_lora(model, folder)
+        works = {
+            "No adapter": lambda: slots.generate(prompts, params),
+            "The model's own": lambda: own.generate(prompts, params),
+            "In a slot": lambda: slots.generate(prompts, params, lora=folder),
+            "update_weights": lambda: own.update_weights(model),
+        }
+        rounds = [
+            [timeit.timeit(work, number=1) for work in works.values()] for _ in range(1 + arguments.repeats)
+        ]
+    for name, seconds in zip(works, np.median(rounds[1:], axis=0), strict=True):
+        print(f"{name}: {seconds:.2f} s")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("learn", "time"))
+    parser.add_argument("what", choices=("learn", "time", "sample"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--peer", action="store_true", help="time transformers with peft")
     for flag, default in (("batch", 4), ("length", 128), ("steps", 30), ("repeats", 3)):
         parser.add_argument(f"--{flag}", type=int, default=default)
     given = parser.parse_args()
-    (learn if given.what == "learn" else time_steps)(given)
+    {"learn": learn, "time": time_steps, "sample": time_sampling}[given.what](given)

@@ -35,9 +35,10 @@ class _Mixture(nnx.Module):
         self.a, self.b, self.chosen_T, self.own = nnx.data(a), nnx.data(b), nnx.data(chosen_T), nnx.data(own)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        low = jnp.einsum("t...i,sri->t...sr", x.astype(self.a.dtype), self.a)
-        mine = self.chosen_T.reshape(-1, *[1] * x.ndim) == jnp.arange(len(self.a))[:, None]
-        y = jnp.einsum("...sr,sro->...o", jnp.where(mine, low, 0), self.b, preferred_element_type=jnp.float32)
+        slots, rank, _ = self.a.shape
+        a, b = (factor.reshape(slots * rank, -1) for factor in (self.a, self.b))
+        mine = self.chosen_T.reshape(-1, *[1] * (x.ndim - 1)) == np.arange(slots).repeat(rank)
+        y = jnp.dot(jnp.where(mine, x.astype(a.dtype) @ a.T, 0), b, preferred_element_type=jnp.float32)
         return y if self.own is None else y + self.own(x)
 
 
