@@ -22,7 +22,7 @@ import numpy as np
 
 import tpu_models as tm
 from quantization import recipes
-from tpu_models.checkpoints import corpus, quantize
+from tpu_models.checkpoints import corpus, quantize, tokenizing
 from tpu_models.engine.scoring import log_probs
 from tpu_models.research.perplexity import Scorer, dense_scorer, measure
 from weight_mapping import hub
@@ -107,7 +107,7 @@ def main() -> None:
 
     data = args.text.read_bytes()
     text = prose((gzip.decompress(data) if args.text.suffix == ".gz" else data).decode())
-    tokenizer = corpus.tokenizer_in(hub.locate(args.model, None, weights=False))
+    tokenizer = tokenizing.tokenizer_in(hub.locate(args.model, None, weights=False))
     windows = corpus.windows(text, tokenizer, WINDOW, args.tokens)
     with tempfile.TemporaryDirectory() as scratch:
         calibration = Path(scratch, "calibration.txt")

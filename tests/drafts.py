@@ -207,3 +207,13 @@ class Reference:
         )
         weights = ((q * keys.conj()).real.sum(-1) / size**0.5).softmax(0)
         return self._weight(at + "o_proj") @ (weights[..., None] * values).sum(0).flatten()
+
+
+def load_draft(source, target):
+    """Our draft with its weights, as they are in the file."""
+    from tpu_models.checkpoints.drafts import open_draft
+    from tpu_models.checkpoints.placing import fill, to_device
+
+    return fill(
+        open_draft(source, target), lambda _, variable, weight: to_device(weight, variable.spec, None)
+    )

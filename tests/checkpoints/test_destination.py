@@ -16,9 +16,9 @@ from tests.checkpoints.folders import bits_of, differences, state_of, variant
 from tests.texts import BOS, text_checkpoint
 from tpu_models.checkpoints import destination, writing
 from tpu_models.checkpoints.converting import convert
-from tpu_models.checkpoints.corpus import tokenizer_in
 from tpu_models.checkpoints.loading import load
 from tpu_models.checkpoints.saving import save
+from tpu_models.checkpoints.tokenizing import tokenizer_in
 from weight_mapping.errors import CheckpointError
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import tpu_models as tm
-from tests.drafts import DRAFTS, Reference, draft_checkpoint
+from tests.drafts import DRAFTS, Reference, draft_checkpoint, load_draft
 from tests.families import make_reference, random_tokens, scratch_folder
-from tpu_models.checkpoints.drafts import load_draft
 from tpu_models.layers.passes import DensePass
 
 STEPS = 3

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import tpu_models as tm
-from tests.drafts import DRAFTS, Reference, draft_checkpoint
+from tests.drafts import DRAFTS, Reference, draft_checkpoint, load_draft
 from tests.families import checkpoint, random_tokens, reference
-from tpu_models.checkpoints.drafts import load_draft
 from tpu_models.research.drafting import recording, start, unrolling
 from tpu_models.research.drafting.examples import Batches, Example, Rows, joined
 

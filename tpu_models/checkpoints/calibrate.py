@@ -23,7 +23,7 @@ from quantization.lazy import Quantizing, decoded
 from quantization.report import summarize
 from quantization.spill import Spill
 from quantization.tensor import Stored, Weight, as_weight
-from tpu_models.checkpoints import corpus, progress, quantize
+from tpu_models.checkpoints import corpus, progress, quantize, tokenizing
 from tpu_models.checkpoints.variables import variables
 from tpu_models.kernels.base import Packed
 from tpu_models.layers.linear import Embedding, Matrix
@@ -42,7 +42,7 @@ def apply(
     """As `quantize.apply`, calibrated on a text file with the tokenizer in `folder`."""
     recipe, text = recipes.resolve(recipe), corpus.read_corpus(file)
     size = max(2, min(WINDOW, model.config.max_position_embeddings))
-    windows = corpus.windows(text, corpus.tokenizer_in(folder), size, MAX_TOKENS)
+    windows = corpus.windows(text, tokenizing.tokenizer_in(folder), size, MAX_TOKENS)
     tokens = np.array([window for window in windows if len(window) == len(windows[0])])
     if tokens.max() >= model.config.vocab_size:
         raise CheckpointError(f"The tokenizer in {folder} gives token {tokens.max()}, which the model lacks.")

@@ -1,13 +1,10 @@
 """A text file as windows of tokens, to calibrate or to measure a model on."""
 
-import logging
 import os
-from pathlib import Path
 from typing import Any
 
 from quantization.text import read_text
-from weight_mapping.errors import CheckpointError, InputError
-from weight_mapping.folder import TOKENIZERS, for_transformers
+from weight_mapping.errors import InputError
 
 MAX_BYTES = 64 << 20
 _CHARACTERS_PER_TOKEN = 32  # Far above any real average. It only spares tokenizing text that is not needed.
@@ -30,25 +27,3 @@ def windows(text: str, tokenizer: Any, size: int, limit: int | None = None) -> l
     if not cut or len(cut[0]) < 2:
         raise InputError(f"The text has only {len(ids)} token, and at least two are needed.")
     return [window for window in cut if len(window) > 1]
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in TOKENIZERS)
-
-
-def tokenizer_in(folder: Path) -> Any:
-    if not has_tokenizer(folder):
-        raise CheckpointError(f"{folder} has no tokenizer, so it cannot read text. Add its tokenizer.json.")
-    logging.getLogger("transformers").addFilter(_not_about_torch)
-    from transformers import AutoTokenizer
-
-    try:
-        with for_transformers(folder) as readable:
-            return AutoTokenizer.from_pretrained(readable, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # tokenizers raises bare Exceptions.
-        raise CheckpointError(f"The tokenizer in {folder} cannot be read: {error}") from error
-
-
-def _not_about_torch(record: logging.LogRecord) -> bool:
-    """Without torch, which we never need, transformers announces that its models are unavailable."""
-    return "PyTorch" not in record.getMessage()

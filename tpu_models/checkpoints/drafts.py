@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_models.checkpoints.opened import Config, Dialect, Opened, check_dtype, main_dtype
-from tpu_models.checkpoints.placing import fill, to_device
+from tpu_models.checkpoints.opened import Config, Dialect, Opened, main_dtype
 from tpu_models.checkpoints.variables import mapped_shapes
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.fields import section
@@ -25,18 +23,8 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 _SHARED_KEYS = ("draft_vocab_size", "target_hidden_size", "norm_before_fc", "fc_norm", "norm_output", _TAPS)
 
 
-def load_draft(source: hub.Source, target: CausalLM, *, dtype: Any = None) -> Eagle3:
-    """The draft with its weights, on the target's mesh."""
-    mesh = getattr(getattr(jax.tree.leaves(target)[0], "sharding", None), "mesh", None)
-    opened = open_draft(source, target, dtype=dtype)
-    return fill(opened, lambda _, variable, weight: to_device(weight, variable.spec, mesh))
-
-
-def open_draft(
-    source: hub.Source, target: CausalLM, *, dtype: Any = None, revision: str | None = None
-) -> Opened:
+def open_draft(source: hub.Source, target: CausalLM, *, revision: str | None = None) -> Opened:
     """Account for every tensor, and read only `d2t`. The target may be abstract, and gives the dtype."""
-    dtype = check_dtype("auto" if dtype is None else dtype)
     path = hub.locate(source, revision, weights=False)
     values = folder.read_config(path)
     config = read_config(values, target, source)
@@ -51,7 +39,7 @@ def open_draft(
             f"{source} does not fit this model: it borrows the model's {'head' if embedding else 'embedding'}"
             f", but has a hidden size of {config.hidden_size}, and the model {target.config.hidden_size}."
         )
-    init = Init(jnp.dtype(target.embed_tokens.dtype if dtype == "auto" else dtype))
+    init = Init(jnp.dtype(target.embed_tokens.dtype))
     model = Eagle3(config, init, embedding=embedding, head=head)
     if model.d2t is None and "d2t" in stored and arrays.materialize(stored.pop("d2t")).any():
         raise CheckpointError(f"{source} has the whole vocabulary, so its d2t must be zero, and is not.")

@@ -41,7 +41,7 @@ def perplexity(
     from rich.console import Console
     from rich.progress import track
 
-    from tpu_models.checkpoints import corpus
+    from tpu_models.checkpoints import corpus, tokenizing
     from tpu_models.research.perplexity import measure
     from weight_mapping import hub
 
@@ -54,10 +54,13 @@ def perplexity(
     logging.getLogger("tpu_models").setLevel(logging.INFO)  # Shows a recipe's report.
     content = corpus.read_corpus(text)
     revision = None if engine.tokenizer else engine.revision
-    tokenizer = corpus.tokenizer_in(hub.locate(engine.tokenizer or model, revision, weights=False))
+    tokenizer = tokenizing.tokenizer_in(hub.locate(engine.tokenizer or model, revision, weights=False))
     if against and not engine.tokenizer:
         other = hub.locate(against, None, weights=False)
-        if corpus.has_tokenizer(other) and corpus.tokenizer_in(other).get_vocab() != tokenizer.get_vocab():
+        if (
+            tokenizing.has_tokenizer(other)
+            and tokenizing.tokenizer_in(other).get_vocab() != tokenizer.get_vocab()
+        ):
             raise InputError(f"{model} and {against} have different tokenizers, so they cannot be compared.")
 
     scorers = [_open(model, engine, dense)]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from tpu_models.checkpoints.corpus import has_tokenizer, tokenizer_in
+from tpu_models.checkpoints.tokenizing import has_tokenizer, tokenizer_in
 from tpu_models.engine.detokenizer import Pieces
 from weight_mapping.errors import InputError
 from weight_mapping.files import read_json

@@ -6,7 +6,7 @@ import pytest
 
 from tests.texts import BOS, copy_of, text_checkpoint
 from tpu_models.checkpoints.converting import convert
-from tpu_models.checkpoints.corpus import tokenizer_in
+from tpu_models.checkpoints.tokenizing import tokenizer_in
 
 EDITED = ("config.json", "tokenizer_config.json", "chat_template.jinja")
 
