@@ -71,7 +71,8 @@ def play(request, text, split=lambda: False):
         request.append(tokens.pop(0))
         if request.finish_reason or split():
             deltas.append(request.take_output())
-    return None if request.constraint and tokens[1:] and request.stop_reason is None else deltas
+    cut_short = request.constraint and tokens[1:] and request.tokens[-1] not in request.end_tokens
+    return None if cut_short else deltas
 
 
 def parts(deltas):

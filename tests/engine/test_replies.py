@@ -295,7 +295,7 @@ def called(arguments):
         ({"tools": TOOLS[0]}, "is a list"),
         ({"tools": [3]}, "A tool is"),
         ({"tools": [lambda x: x]}, "docstring"),
-        ({"tools": TOOLS * 2}, "name of its own"),
+        ({"tools": TOOLS * 2, "tool_choice": "required"}, "name of its own"),
         ({"tool_choice": "required"}, "needs `tools`"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "not among"),
         ({"tools": TOOLS, "tool_choice": "weather"}, "`tool_choice` is"),
@@ -304,7 +304,6 @@ def called(arguments):
             {"tools": [{"name": "f", "parameters": {"not": {}}}], "tool_choice": "required"},
             "cannot be enforced",
         ),
-        ({"messages": called("{oops")}, "not JSON"),
         ({"messages": [{"role": "assistant", "tool_calls": ["f"]}]}, "needs a `function`"),
         ({"chat_template_kwargs": {"tokenize": True}}, "cannot set"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "cannot set"),
@@ -314,3 +313,16 @@ def called(arguments):
 def test_bad_input(options, cause):
     with pytest.raises(tm.Error, match=cause):
         ask(**options)
+
+
+def test_what_only_the_template_reads_may_be_odd():
+    request = ask(messages=called("city=Paris"), tools=[{"name": "get weather"}] * 2)
+    assert re.search("2 tools.*city=Paris", engine().get_tokenizer().decode(request.tokens), re.DOTALL)
+
+
+def test_the_end_token_of_a_format_is_no_stop_reason_unless_the_user_names_it():
+    (end,) = tokens_of("<|call|>")
+    for named, reason in (([], None), ([end], end)):
+        request = ask("harmony", params={"stop_token_ids": named}, tools=TOOLS)
+        request.append(end)
+        assert (request.finish_reason, request.stop_reason) == ("stop", reason)

@@ -11,6 +11,7 @@ from tpu_models.engine.pages import Layout, PagePool, PageTables
 from tpu_models.engine.params import SamplingParams
 from tpu_models.engine.requests import Request
 from tpu_models.engine.scheduler import Scheduler, StepResult
+from weight_mapping.errors import Error
 
 STORES = KV(1, 2)
 
@@ -157,3 +158,19 @@ def test_the_pool_reuses_pages_before_it_touches_new_ones_and_evicts_the_oldest_
         pool.release(page)
     assert [pool.take(), pool.take()] == [3, first]
     assert (pool.find("old"), pool.find("new")) == (None, second)
+
+
+def test_a_request_that_fails_after_a_refused_draft_publishes_no_page_with_that_draft():
+    class Failing:
+        def take(self, token):
+            raise Error("A dead end.")
+
+    world = Simulation([Full()], 20, 4, 1, 8, 40, drafts=1)
+    request = world.add([0, 1], max_tokens=9)
+    world.step()
+    request.constraint, request.drafts = Failing(), [(next_token(request.tokens) + 1) % 3]
+    world.step()
+    assert request.error and len(request.tokens) == 4
+    again = world.add([*request.tokens, 0], max_tokens=1)
+    world.finish()
+    assert again.cached == 0

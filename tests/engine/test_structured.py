@@ -189,3 +189,11 @@ def test_the_limits_themselves_are_accepted():
     assert play(request({"json": chained(structured.MAX_OBJECTS // 2 - 2)}), "[[1]]")
     assert play(request({"json": nested(structured.MAX_DEPTH)}), "[[1]]")
     assert play(request({"choice": [f"item {n}" for n in range(structured.MAX_CHOICES)]}), "item 4095")
+
+
+def test_a_draft_that_leads_to_a_dead_end_harms_nothing():
+    constraint = request({"grammar": 'start: "c" | "d" A\nA: /a+/ & /b+/'}).constraint
+    (c,), (d,) = tokens_of("c"), tokens_of("d")
+    before = constraint.allowed([]).copy()
+    constraint.allowed([d])
+    assert (constraint.allowed([]) == before).all() and constraint.take(c)

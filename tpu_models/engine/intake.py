@@ -70,7 +70,7 @@ class Intake:
         ends = self.defaults.end_tokens
         if not ends and tokenizer.exists and tokenizer.loaded.eos_token_id is not None:
             ends = (tokenizer.loaded.eos_token_id,)
-        reply = reply or Reply()
+        reply, named_ends = reply or Reply(), params.stop_token_ids
         params = reply.steer(params, tokenizer, self._grammars)
         constraint = self._grammars.constraints(params, ends)
         return [
@@ -79,6 +79,7 @@ class Intake:
                 params,
                 max_length=self._most,
                 end_tokens=ends,
+                named_ends=named_ends,
                 seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + index,
                 index=index,
                 attachments=attachments,

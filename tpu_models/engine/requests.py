@@ -35,7 +35,8 @@ class Request:
         *("tokens", "prompt_length", "params", "seed", "index", "attachments", "adapter", "constraint"),
         *("max_length", "end_tokens", "logprobs", "prompt_logprobs", "finish_reason", "stop_reason", "error"),
         *("filters", "penalized", "plain", "rank", "slot", "computed", "room", "due", "drafts", "cached"),
-        *("hashes", "_parse", "_detokenizer", "_decoded", "_sent_tokens", "_sent_text", "__weakref__"),
+        *("hashes", "_named_ends"),
+        *("_parse", "_detokenizer", "_decoded", "_sent_tokens", "_sent_text", "__weakref__"),
     )
 
     def __init__(
@@ -45,6 +46,7 @@ class Request:
         *,
         max_length: int,
         end_tokens: Iterable[int] = (),
+        named_ends: Iterable[int] | None = None,
         seed: int = 0,
         index: int = 0,
         detokenizer: Detokenizer | None = None,
@@ -57,6 +59,8 @@ class Request:
         self.attachments, self.constraint, self._parse = attachments, constraint, parse
         self.max_length = min(max_length, len(prompt) + (params.max_tokens or max_length))
         self.end_tokens = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_tokens)}
+        self._named_ends = tuple((params.stop_token_ids or ()) if named_ends is None else named_ends)
+        """Those that `stop_reason` reports: the user's, and not those that a format of tool calls adds."""
         self.logprobs: list[Logprobs] = []
         scored = params.prompt_logprobs is not None and index == 0
         self.prompt_logprobs: list[Logprobs | None] | None = [None] if scored else None
@@ -117,7 +121,7 @@ class Request:
         except Error as error:
             return self.fail(error)
         if token in self.end_tokens:
-            self.stop_reason = token if token in (params.stop_token_ids or ()) else None
+            self.stop_reason = token if token in self._named_ends else None
             self._decode(len(self.tokens) - (not params.include_stop_str_in_output), "stop")
         elif complete or len(self.tokens) >= self.max_length:
             self._decode(len(self.tokens), "stop" if complete else "length")

@@ -139,7 +139,7 @@ class Scheduler:
         if drafted:
             self.counts.update(verifications=1, drafted_tokens=drafted, accepted_tokens=len(tokens) - 1)
             # What was computed for rejected drafts is written over later.
-            request.computed = len(request.tokens) - (request.error is None)
+            request.computed = len(request.tokens) - 1
             self.pages.advance(request)
 
     def _admit(self, request: Request, budget: int, work: Sequence[Work]) -> bool:

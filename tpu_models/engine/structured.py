@@ -178,15 +178,15 @@ class Matcher:
         self._compiled, self._mask, self._ends = compiled, mask, ends
 
     def allowed(self, drafts: Sequence[int]) -> np.ndarray:
-        taken = self._matcher.try_consume_tokens(list(drafts))
-        mask = self._mask(self._matcher)
-        complete = self._matcher.is_accepting()
-        if taken:
-            self._matcher.rollback(taken)
+        # A draft may lead to a dead end, from which a matcher does not come back.
+        matcher = self._matcher.deep_copy() if drafts else self._matcher
+        taken = matcher.try_consume_tokens(list(drafts))
+        mask = self._mask(matcher)
+        mask = mask | self._ends if matcher.is_accepting() else mask
         self._check()
-        if taken < len(drafts) or (drafts and not mask.any()):
-            return np.full_like(mask, 2**32 - 1)  # No step gets this far, so any token will do.
-        return mask | self._ends if complete else mask
+        if drafts and (taken < len(drafts) or matcher.is_error() or not mask.any()):
+            return np.full_like(mask, 2**32 - 1)  # The draft is refused, or `take` ends or fails the request.
+        return mask
 
     def take(self, token: int) -> bool:
         if self._ends[token // 32] >> token % 32 & 1:

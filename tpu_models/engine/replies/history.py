@@ -1,5 +1,6 @@
 """Earlier calls and their results, from the shape that clients send to one that a template shows."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Iterator, Mapping
@@ -99,10 +100,9 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise InputError(f"A tool call needs a `function` with a `name`: {call!r:.80}.")
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The arguments of the call to `{name:.80}` are not JSON: {error}") from None
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):  # A malformed call is shown as it was made.
+            arguments = json.loads(arguments)
     return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 

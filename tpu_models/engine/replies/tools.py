@@ -25,12 +25,14 @@ class Tools:
         if not isinstance(tools, list | tuple | None):
             raise InputError(f"`tools` is a list, not {tools!r:.80}.")
         shown, functions = [_described(tool) for tool in tools or ()], {}
-        for function in (tool.get("function", tool) for tool in shown):
-            if (name := function.get("name")) is None:
+        offered = [tool.get("function", tool) for tool in shown]
+        enforced = choice not in (None, "auto", "none") or any(each.get("strict") for each in offered)
+        for function in offered:
+            if not isinstance(name := function.get("name"), str):
                 continue  # A template's built-in tool may have none.
-            if not isinstance(name, str) or not re.fullmatch(r'[^\s"\\<>]{1,256}', name) or name in functions:
+            if enforced and (not re.fullmatch(r'[^\s"\\<>]{1,256}', name) or name in functions):
                 raise InputError(
-                    f"Each tool needs a name of its own, without spaces or quotes: {name!r:.80}."
+                    f"Enforced tools each need a name of its own, without spaces or quotes: {name!r:.80}."
                 )
             functions[name] = function
         match choice:
