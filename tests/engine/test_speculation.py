@@ -265,7 +265,7 @@ for mesh in ({"model": 1}, {"data": 2, "model": 2}):
     proposer, made = llm._engine.runner.proposer, set()
     def spy(reveal=proposer.reveal):
         drafts = reveal()
-        made.update((*request.tokens, *guesses) for request, guesses in drafts.items())
+        made.update((*request.tokens, *guesses) for request, guesses in drafts.items() if request.drafts)
         return drafts
     proposer.reveal = spy
     results = llm.generate([[1, 2, 3, 4, 5, 9, 8, 7, 6], [6]], tm.SamplingParams(temperature=0, max_tokens=6))
