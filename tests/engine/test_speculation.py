@@ -268,7 +268,7 @@ for mesh in ({"model": 1}, {"data": 2, "model": 2}):
         made.update((*request.tokens, *guesses) for request, guesses in drafts.items() if request.drafts)
         return drafts
     proposer.reveal = spy
-    results = llm.generate([[1, 2, 3, 4, 5, 9, 8, 7, 6], [6]], tm.SamplingParams(temperature=0, max_tokens=6))
+    results = llm.generate([[1, 2, 3, 4, 5, 9, 8, 7, 6], [6]], tm.SamplingParams(temperature=0, max_tokens=9))
     print([result.outputs[0].token_ids for result in results], sorted(x for x in made if len(x) > 8))
 """
     command = [sys.executable, "-c", script, checkpoint("llama"), draft_checkpoint("original")]
