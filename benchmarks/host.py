@@ -63,6 +63,7 @@ def null_engine(requests: int, length: int) -> tm.LLM:
     sampling.sample = jax.jit(sample, keep_unused=True)
 
     runner = llm._engine.runner
+    runner.most_overlapped = requests
     runner.programs = Programs(jax.jit(forward, donate_argnums=1, keep_unused=True), jax.jit(head))
     return llm
 

@@ -55,7 +55,7 @@ class Engine:
                     pass
 
     def step(self) -> None:
-        """Start a step. Unless it drafts, requests meanwhile get the tokens of the step before."""
+        """Start a step. Unless they were urgent, requests meanwhile get the tokens of the step before."""
         with self.exclusive():
             plans = [scheduler.schedule() for scheduler in self.schedulers]
             computed = self.runner.forward(plans) if any(plan.work for plan in plans) else None

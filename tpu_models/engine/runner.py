@@ -1,5 +1,6 @@
 """Runs plans on the device: the model's step, then logits for only the rows that need them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -38,7 +39,7 @@ _DONATED = (
 class Sampled(NamedTuple):
     wait: Callable[[], StepResult]
     urgent: bool
-    """Whether the next step cannot be planned without the result."""
+    """Whether to wait for it before the next step is planned."""
 
 
 class Runner:
@@ -66,6 +67,8 @@ class Runner:
         page = self._abstract_pools(1, settings)
         self.settings = settings.fitted(model.config, self.layout, page, hosts.lead(budget, mesh))
         self.buckets = Buckets.of(self.settings, backend)
+        self.most_overlapped = 8 if backend.platform == "cpu" and backend.packs else math.inf
+        """Sequences. With more, CPU kernels need every core, and lose more to the host than it saves."""
         self._taps = self.proposer.taps
         self._watcher: Callable[[Computed], None] | None = None
         self.take(model)
@@ -144,7 +147,7 @@ class Runner:
             return result
 
         verifies = speculator is not None and any(request.drafts for _, (request, _) in rows)
-        return Sampled(wait, urgent=verifies or count > 0)
+        return Sampled(wait, urgent=verifies or count > 0 or len(rows) > self.most_overlapped)
 
     def logits(self, hidden: jax.Array, rows: Sequence[tuple[int, T]]) -> Iterator[tuple[jax.Array, list[T]]]:
         """A bucket at a time: the logits of these rows of `hidden`, with what the caller paired them with."""
