@@ -27,9 +27,8 @@ def chat(
     check_files(image, video)
     sampling.params()
     llm, messages = engine.open(model, [lora]), opening(system)
-    llm._intake.render(
-        [*messages, user_message("Hello", image, video)]
-    )  # Fails now if the model cannot chat.
+    # Fails now if the model cannot chat.
+    llm._intake.render([*messages, user_message("Hello", image, video)])
     print("Ctrl-C stops an answer, /reset starts anew, and /exit or Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:

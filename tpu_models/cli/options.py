@@ -23,11 +23,12 @@ Model = Annotated[str, typer.Option("--model", "-m", help=_SOURCE)]
 Lora = Annotated[str | None, typer.Option(help="A LoRA adapter's folder or hub id.")]
 
 
-def _flag(panel: str) -> Callable[..., Any]:
-    return lambda text, *names: typer.Option(*names, help=text, rich_help_panel=panel)
+def section(title: str) -> Callable[..., Any]:
+    """Makes the flags that the help lists under this title."""
+    return lambda text, *names, **more: typer.Option(*names, help=text, rich_help_panel=title, **more)
 
 
-_model, _engine, _sampling = _flag("Model"), _flag("Engine"), _flag("Sampling")
+_model, _engine, _sampling = section("Model"), section("Engine"), section("Sampling")
 
 
 @dataclass(frozen=True)

@@ -2,55 +2,52 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from tpu_models.cli.options import EngineFlags, Source
+from tpu_models.cli.options import EngineFlags, Source, section
 from tpu_models.server.address import claim
 from tpu_models.server.options import Options
 from weight_mapping.errors import ConfigError
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "httpx")
 Repeated = list[str] | None
-
-
-def _flag(panel: str, text: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, **more)
+_server, _safety, _hosts = section("Server"), section("Safety"), section("Many hosts")
 
 
 def serve(
     model: Source,
     engine: EngineFlags,
-    host: Annotated[str, _flag("Server", "The address to listen on; 0.0.0.0 is all.")] = "127.0.0.1",
-    port: Annotated[int, _flag("Server", "0 takes a free one.", min=0, max=65535)] = 8000,
-    served_model_name: Annotated[Repeated, _flag("Server", "The name for clients. May be repeated.")] = None,
-    lora_modules: Annotated[Repeated, _flag("Server", "An adapter as NAME=FOLDER. May be repeated.")] = None,
+    host: Annotated[str, _server("The address to listen on; 0.0.0.0 is all.")] = "127.0.0.1",
+    port: Annotated[int, _server("0 takes a free one.", min=0, max=65535)] = 8000,
+    served_model_name: Annotated[Repeated, _server("The name for clients. May be repeated.")] = None,
+    lora_modules: Annotated[Repeated, _server("An adapter as NAME=FOLDER. May be repeated.")] = None,
     max_queue: Annotated[
-        int, _flag("Server", "The most sequences that wait; more get 429.", min=0)
+        int, _server("The most sequences that wait; more get 429.", min=0)
     ] = Options.max_queue,
     shutdown_timeout: Annotated[
-        int, _flag("Server", "Seconds that open requests get after SIGTERM.", min=0)
+        int, _server("Seconds that open requests get after SIGTERM.", min=0)
     ] = Options.drain_seconds,
-    warmup: Annotated[bool, _flag("Server", "Compile everything before serving.")] = True,
-    access_log: Annotated[bool, _flag("Server", "Log each request's path and status.")] = False,
+    warmup: Annotated[bool, _server("Compile everything before serving.")] = True,
+    access_log: Annotated[bool, _server("Log each request's path and status.")] = False,
     api_key: Annotated[
-        str | None, _flag("Safety", "The key that clients must send.", envvar="TPU_MODELS_API_KEY")
+        str | None, _safety("The key that clients must send.", envvar="TPU_MODELS_API_KEY")
     ] = None,
     allowed_origins: Annotated[
-        Repeated, _flag("Safety", "Lets web pages at this origin call. May be repeated.")
+        Repeated, _safety("Lets web pages at this origin call. May be repeated.")
     ] = None,
     allowed_local_media_path: Annotated[
-        Path | None, _flag("Safety", "Lets clients name images in this folder.")
+        Path | None, _safety("Lets clients name images in this folder.")
     ] = None,
     allowed_media_domains: Annotated[
-        Repeated, _flag("Safety", "Lets clients name images at this HOST or HOST:PORT. May be repeated.")
+        Repeated, _safety("Lets clients name images at this HOST or HOST:PORT. May be repeated.")
     ] = None,
-    max_body_size: Annotated[int, _flag("Safety", "In bytes.", min=1)] = Options.max_body_bytes,
-    max_images: Annotated[int, _flag("Safety", "In one request, with videos.", min=0)] = Options.max_images,
-    coordinator: Annotated[str | None, _flag("Many hosts", "HOST:PORT on host 0, for JAX's runtime.")] = None,
-    nnodes: Annotated[int, _flag("Many hosts", "How many there are.", min=1)] = 1,
-    node_rank: Annotated[int, _flag("Many hosts", "This one's number.", min=0)] = 0,
+    max_body_size: Annotated[int, _safety("In bytes.", min=1)] = Options.max_body_bytes,
+    max_images: Annotated[int, _safety("In one request, with videos.", min=0)] = Options.max_images,
+    coordinator: Annotated[str | None, _hosts("HOST:PORT on host 0, for JAX's runtime.")] = None,
+    nnodes: Annotated[int, _hosts("How many there are.", min=1)] = 1,
+    node_rank: Annotated[int, _hosts("This one's number.", min=0)] = 0,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:

@@ -17,9 +17,6 @@ class Pieces(dict[int, str | None]):
     def __call__(self, tokens: list[int]) -> str:
         return self._decode(tokens)
 
-    def __bool__(self) -> bool:
-        return True
-
     def __missing__(self, token: int) -> str | None:
         text = self._decode([token])
         return self.setdefault(token, None if _BROKEN in text else text)

@@ -37,7 +37,7 @@ class Sampler:
         mesh: Mesh | None,
         spell: Callable[[int], str | None],
     ) -> None:
-        self._slots, self._width = settings.max_num_seqs, settings.max_drafts + 1
+        self._width = settings.max_drafts + 1
         self._shape, self._everywhere = (latest.slots, vocab_size), named(mesh, (), ())
         self._spell = spell
         self._history: History | None = None
@@ -63,7 +63,7 @@ class Sampler:
         size = len(logits)
         filters = self._filters(rows, size)
         tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
-        places = [request.rank * self._slots + request.slot for request, _ in rows]
+        places = [self._latest.place(request) for request, _ in rows]
         self._latest.write(column(places, size, np.int32, self._latest.nowhere), tokens)
         return tokens
 

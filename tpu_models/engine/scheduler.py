@@ -53,7 +53,7 @@ class Scheduler:
         max_sequences: int,
         max_tokens: int,
         counts: Counter[str],
-        max_adapters: int = 0,
+        max_adapters: int,
     ) -> None:
         self.pages, self.max_tokens, self.max_adapters = pages, max_tokens, max_adapters
         self.waiting: OrderedDict[Request, None] = OrderedDict()

@@ -41,7 +41,8 @@ class Pace:
             return 0
         rate, counts = (self._accepted + 0.5) / (self._accepted + self._rejected + 1), range(self.most + 1)
         # Times are from different moments, and a lucky one must not make a draft look cheaper than none.
-        seconds = [max(times.of(count), times.of(0) * (1 + _LEAST_COST * bool(count))) for count in counts]
+        plain = times.of(0)
+        seconds = [plain, *(max(times.of(count), plain * (1 + _LEAST_COST)) for count in counts[1:])]
         speeds = [
             sum(rate**n for n in range(count + 1)) / (seconds[count] * (1 + 0.01 * count)) for count in counts
         ]
