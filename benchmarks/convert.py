@@ -28,10 +28,12 @@ SHAPES = {
 }
 WRITE_RANDOM = """
 import sys, pathlib
-from tpu_models.checkpoints import destination, loading, writing
+from tpu_models.checkpoints import destination
+from tpu_models.checkpoints import load
+from tpu_models.checkpoints import writer
 target = destination.Destination(pathlib.Path(sys.argv[1]), overwrite=True)
-opened = loading.open_model(sys.argv[1], weights="random")
-writing.write(opened, target, "safetensors", None, writing.Budget())
+opened = load.open_model(sys.argv[1], weights="random")
+writer.write(opened, target, "safetensors", None, writer.Budget())
 """
 PYTHON = [sys.executable, "-c"]
 CONVERT = [*PYTHON, "from tpu_models.cli import main; main()", "convert"]

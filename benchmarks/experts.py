@@ -20,9 +20,9 @@ import numpy as np
 from machine import THREADS, bandwidth
 
 import tpu_models as tm
-from tpu_models.checkpoints.loading import open_model
-from tpu_models.engine.timing import decode_speed
-from tpu_models.engine.weights import load_for_serving
+from tpu_models.checkpoints.load import open_model
+from tpu_models.engine.device.weights import load_for_serving
+from tpu_models.evaluation.timing import decode_speed
 from tpu_models.kernels.cpu import CpuBackend
 
 STEPS = 16

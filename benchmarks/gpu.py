@@ -81,7 +81,7 @@ def step_bytes(llm: Any, config: dict[str, Any], batch: int) -> float | None:
 
 
 def ours(config: dict[str, Any], backend: str, batches: list[int]) -> tuple[list[float], list[float | None]]:
-    from tpu_models.engine.timing import decode_speed, prefill_speed
+    from tpu_models.evaluation.timing import decode_speed, prefill_speed
 
     llm = open_engine(config, backend, batches)
     measures = [partial(prefill_speed, llm, PREFILL)]

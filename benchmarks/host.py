@@ -19,9 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import tpu_models as tm
-from tpu_models.engine import sampling
-from tpu_models.engine.step import Programs
-from tpu_models.engine.timing import decode_speed
+from tpu_models.engine.device import sampling
+from tpu_models.engine.device.programs import Programs
+from tpu_models.evaluation.timing import decode_speed
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG = {

@@ -22,9 +22,10 @@ import numpy as np
 
 import tpu_models as tm
 from quantization import recipes
-from tpu_models.checkpoints import corpus, quantize, tokenizing
-from tpu_models.engine.scoring import log_probs
-from tpu_models.research.perplexity import Scorer, dense_scorer, measure
+from tpu_models.checkpoints.quantized import corpus, quantize
+from tpu_models.checkpoints.tokenizer import tokenizer_in
+from tpu_models.evaluation.perplexity import Scorer, dense_scorer, measure
+from tpu_models.evaluation.scoring import log_probs
 from weight_mapping import hub
 
 WINDOW = 512
@@ -107,7 +108,7 @@ def main() -> None:
 
     data = args.text.read_bytes()
     text = prose((gzip.decompress(data) if args.text.suffix == ".gz" else data).decode())
-    tokenizer = tokenizing.tokenizer_in(hub.locate(args.model, None, weights=False))
+    tokenizer = tokenizer_in(hub.locate(args.model, None, weights=False))
     windows = corpus.windows(text, tokenizer, WINDOW, args.tokens)
     with tempfile.TemporaryDirectory() as scratch:
         calibration = Path(scratch, "calibration.txt")

@@ -15,7 +15,7 @@ import numpy as np
 
 import tpu_models as tm
 from tpu_models.cli.options import DEFAULT_MODEL
-from tpu_models.engine.timing import answer_speed
+from tpu_models.evaluation.timing import answer_speed
 from weight_mapping import folder
 from weight_mapping.tensor import whole
 

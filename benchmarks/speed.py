@@ -21,7 +21,7 @@ from pathlib import Path
 from machine import THREADS, bandwidth
 
 import tpu_models as tm
-from tpu_models.engine.timing import decode_speed, prefill_speed
+from tpu_models.evaluation.timing import decode_speed, prefill_speed
 
 FORMATS = {"bf16": None, "q8_0": "int8-w8a8:g32", "q4_0": "int4-w4a8:g32"}
 STEPS = 32

@@ -211,8 +211,8 @@ class Reference:
 
 def load_draft(source, target):
     """Our draft with its weights, as they are in the file."""
-    from tpu_models.checkpoints.drafts import open_draft
-    from tpu_models.checkpoints.placing import fill, to_device
+    from tpu_models.checkpoints.formats.eagle3 import open_draft
+    from tpu_models.checkpoints.to_device import fill, to_device
 
     return fill(
         open_draft(source, target), lambda _, variable, weight: to_device(weight, variable.spec, None)

@@ -10,7 +10,7 @@ from flax import nnx
 import tpu_models as tm
 from tests.families import log_softmax
 from tests.recorded import NAMES, TOKENS, check_engine, recorded
-from tpu_models.engine.scoring import log_probs
+from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels import cpu
 from tpu_models.kernels.base import notice
 from tpu_models.layers import moe

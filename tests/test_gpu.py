@@ -8,7 +8,7 @@ from flax import nnx
 import tpu_models as tm
 from tests import families
 from tpu_models.engine import llm as llm_module
-from tpu_models.engine.scoring import log_probs
+from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels.gpu import GpuBackend
 
 gpu = pytest.mark.gpu

@@ -8,18 +8,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tpu_models.checkpoints.loading import load
-    from tpu_models.checkpoints.saving import save
+    from tpu_models.checkpoints.load import load
+    from tpu_models.checkpoints.save import save
     from tpu_models.checkpoints.variables import count_parameters
     from tpu_models.engine.llm import LLM
-    from tpu_models.engine.params import SamplingParams, StructuredOutputsParams
+    from tpu_models.engine.requests.params import SamplingParams, StructuredOutputsParams
+    from tpu_models.evaluation.harness_model import harness_model
+    from tpu_models.interpret.capture import capture, intervene
     from tpu_models.models import register
     from tpu_models.models.architecture import Architecture
-    from tpu_models.research.evaluation import harness_model
-    from tpu_models.research.inspecting import capture, intervene
-    from tpu_models.research.lora import add_lora, load_lora, merge_lora, save_lora
-    from tpu_models.research.packing import pack
-    from tpu_models.research.training import log_probs, loss
+    from tpu_models.training.lora import add_lora, load_lora, merge_lora, save_lora
+    from tpu_models.training.loss import log_probs, loss
+    from tpu_models.training.packing import pack
     from weight_mapping.errors import Error
 
 __all__ = [
@@ -50,22 +50,22 @@ _HOMES = {
     "Architecture": "tpu_models.models.architecture",
     "Error": "weight_mapping.errors",
     "LLM": "tpu_models.engine.llm",
-    "SamplingParams": "tpu_models.engine.params",
-    "StructuredOutputsParams": "tpu_models.engine.params",
-    "add_lora": "tpu_models.research.lora",
-    "capture": "tpu_models.research.inspecting",
+    "SamplingParams": "tpu_models.engine.requests.params",
+    "StructuredOutputsParams": "tpu_models.engine.requests.params",
+    "add_lora": "tpu_models.training.lora",
+    "capture": "tpu_models.interpret.capture",
     "count_parameters": "tpu_models.checkpoints.variables",
-    "harness_model": "tpu_models.research.evaluation",
-    "intervene": "tpu_models.research.inspecting",
-    "load": "tpu_models.checkpoints.loading",
-    "load_lora": "tpu_models.research.lora",
-    "log_probs": "tpu_models.research.training",
-    "loss": "tpu_models.research.training",
-    "merge_lora": "tpu_models.research.lora",
-    "pack": "tpu_models.research.packing",
+    "harness_model": "tpu_models.evaluation.harness_model",
+    "intervene": "tpu_models.interpret.capture",
+    "load": "tpu_models.checkpoints.load",
+    "load_lora": "tpu_models.training.lora",
+    "log_probs": "tpu_models.training.loss",
+    "loss": "tpu_models.training.loss",
+    "merge_lora": "tpu_models.training.lora",
+    "pack": "tpu_models.training.packing",
     "register": "tpu_models.models",
-    "save": "tpu_models.checkpoints.saving",
-    "save_lora": "tpu_models.research.lora",
+    "save": "tpu_models.checkpoints.save",
+    "save_lora": "tpu_models.training.lora",
 }
 
 

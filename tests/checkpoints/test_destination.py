@@ -14,18 +14,18 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tests import families
 from tests.checkpoints.folders import bits_of, differences, state_of, variant
 from tests.texts import BOS, text_checkpoint
-from tpu_models.checkpoints import destination, writing
-from tpu_models.checkpoints.converting import convert
-from tpu_models.checkpoints.loading import load
-from tpu_models.checkpoints.saving import save
-from tpu_models.checkpoints.tokenizing import tokenizer_in
+from tpu_models.checkpoints import destination, writer
+from tpu_models.checkpoints.convert import convert
+from tpu_models.checkpoints.load import load
+from tpu_models.checkpoints.save import save
+from tpu_models.checkpoints.tokenizer import tokenizer_in
 from weight_mapping.errors import CheckpointError
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(writing.Budget, "within", lambda _: writing.Budget(2, 16384))
-    monkeypatch.setattr(writing, "FILE_BYTES", 100_000)
+    monkeypatch.setattr(writer.Budget, "within", lambda _: writer.Budget(2, 16384))
+    monkeypatch.setattr(writer, "FILE_BYTES", 100_000)
     monkeypatch.setattr("os.fsync", lambda _: None)
 
 
@@ -53,7 +53,7 @@ def failing(function, after, error):
     return wrapped
 
 
-@pytest.mark.parametrize("format", writing.FORMATS)
+@pytest.mark.parametrize("format", writer.FORMATS)
 def test_a_full_disk_leaves_no_checkpoint_and_the_next_run_resumes(
     source, format, tmp_path, monkeypatch, caplog
 ):

@@ -8,8 +8,8 @@ import pytest
 
 from tests import families
 from tests.checkpoints.folders import bits_of, config_of, differences
-from tpu_models.checkpoints.loading import load
-from tpu_models.checkpoints.saving import save
+from tpu_models.checkpoints.load import load
+from tpu_models.checkpoints.save import save
 from tpu_models.cli.convert import convert, parse_size
 from weight_mapping.errors import CheckpointError, ConfigError
 

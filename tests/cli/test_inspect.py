@@ -5,7 +5,7 @@ import pytest
 from tests import families
 from tests.checkpoints.folders import quantized, tensors_of, variant, with_mtp
 from tests.weight_mapping.hub_mock import downloaded, serving
-from tpu_models.checkpoints.converting import convert
+from tpu_models.checkpoints.convert import convert
 from tpu_models.cli.inspect import inspect
 from weight_mapping import safetensors
 from weight_mapping.errors import CheckpointError

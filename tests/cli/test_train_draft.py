@@ -13,9 +13,9 @@ import tpu_models as tm
 from tests.drafts import Draft, Reference
 from tests.families import checkpoint
 from tests.texts import EOS, byte_tokenizer, text_checkpoint, text_reference
-from tpu_models.checkpoints.drafts import open_draft
+from tpu_models.checkpoints.formats.eagle3 import open_draft
 from tpu_models.cli import app
-from tpu_models.research.drafting import folder, run, training
+from tpu_models.training.drafting import folder, run, training
 from weight_mapping import arrays
 
 FIXTURE = Path(__file__).with_name("draft_v1")

@@ -12,9 +12,8 @@ import tpu_models as tm
 from tests.compiles import compilations
 from tests.families import log_softmax, reference_logits
 from tests.texts import BOS, EOS, byte_tokenizer, copy_of, text_checkpoint, text_reference
-from tpu_models.engine import backends
-from tpu_models.engine.scoring import log_probs
-from tpu_models.kernels import cpu
+from tpu_models.evaluation.scoring import log_probs
+from tpu_models.kernels import cpu, select
 
 SIZES = {
     "max_num_seqs": 4,
@@ -351,7 +350,7 @@ def test_an_8_bit_cache_has_scales(backend, dtype, most):
 def test_without_native_kernels_xla_runs_with_one_notice(monkeypatch, caplog):
     monkeypatch.setattr(cpu, "available", lambda: False)
     monkeypatch.setattr(cpu, "why_unavailable", lambda: "no compiler was found")
-    backends.notice.cache_clear()
+    select.notice.cache_clear()
     assert [engine().stats()["backend"] for _ in range(2)] == ["xla", "xla"]
     assert len(re.findall("no compiler was found", caplog.text)) == 1
 

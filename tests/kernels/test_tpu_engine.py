@@ -9,8 +9,9 @@ import tpu_models as tm
 from tests.families import log_softmax
 from tests.kernels.tpu_backends import needs_tokamax
 from tests.recorded import TOKENS, check_engine, recorded
-from tpu_models.engine import llm, runner
-from tpu_models.engine.scoring import log_probs
+from tpu_models.engine import llm
+from tpu_models.engine.device import runner
+from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels.tpu.backend import TpuBackend
 
 

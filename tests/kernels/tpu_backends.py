@@ -2,7 +2,7 @@
 
 import pytest
 
-from tpu_models.engine.backends import choose_backend
+from tpu_models.kernels.select import choose_backend
 from tpu_models.kernels.tpu import chips
 from tpu_models.kernels.tpu.backend import TpuBackend
 

@@ -4,8 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from tpu_models.media.qwen2_5_vl import PatchProcessor
-from tpu_models.models.qwen2_5_vl_vision import TowerConfig
+from tpu_models.models.qwen2_5_vl.processor import PatchProcessor
+from tpu_models.models.qwen2_5_vl.vision import TowerConfig
 from weight_mapping.errors import InputError
 
 av = pytest.importorskip("av")

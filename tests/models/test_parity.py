@@ -10,7 +10,7 @@ from flax import nnx
 
 import tpu_models as tm
 from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, reference, reference_logits
-from tpu_models.engine.scoring import log_probs
+from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels import cpu
 
 native = pytest.mark.skipif(not cpu.available(), reason="the native kernels are not built")

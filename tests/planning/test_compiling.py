@@ -15,11 +15,11 @@ import tpu_models as tm
 from tests.kernels.tpu_backends import needs_tokamax
 from tests.planning.configs import write
 from tpu_models import sharding
-from tpu_models.checkpoints.adapters import linear_shapes
+from tpu_models.checkpoints.formats.peft import linear_shapes
 from tpu_models.cli import app
-from tpu_models.engine.backends import choose_backend
+from tpu_models.engine.device.lora import Selection, Slots
 from tpu_models.engine.settings import Settings
-from tpu_models.engine.slots import Selection, Slots
+from tpu_models.kernels.select import choose_backend
 from tpu_models.planning import hlo, libtpu, slices
 from tpu_models.planning.compiling import compile_step
 from tpu_models.planning.deployment import Deployment, abstract_mesh

@@ -11,14 +11,14 @@ import tpu_models as tm
 from tests.kernels.tpu_backends import needs_tokamax
 from tests.planning.configs import CONFIGS, write
 from tpu_models import sharding
-from tpu_models.checkpoints.drafts import read_config
-from tpu_models.engine.backends import choose_backend
-from tpu_models.engine.batches import assemble
-from tpu_models.engine.scheduler import StepPlan
+from tpu_models.checkpoints.formats.eagle3 import read_config
+from tpu_models.engine.device.batches import assemble
+from tpu_models.engine.device.programs import programs
+from tpu_models.engine.device.speculation.eagle import EagleProposer
+from tpu_models.engine.device.weights import prepare
+from tpu_models.engine.scheduling.scheduler import StepPlan
 from tpu_models.engine.settings import Settings
-from tpu_models.engine.speculation.eagle import EagleProposer
-from tpu_models.engine.step import programs
-from tpu_models.engine.weights import prepare
+from tpu_models.kernels.select import choose_backend
 from tpu_models.layers import Init
 from tpu_models.models.eagle3 import Eagle3
 from tpu_models.planning import hlo, libtpu, slices

@@ -10,12 +10,12 @@ import pytest
 import tpu_models as tm
 from tests.planning.configs import CONFIGS
 from tpu_models import sharding
-from tpu_models.engine.backends import choose_backend
-from tpu_models.engine.batches import assemble
-from tpu_models.engine.encoder import Encoder, encoder_program
-from tpu_models.engine.scheduler import StepPlan
+from tpu_models.engine.device.batches import assemble
+from tpu_models.engine.device.encoder import Encoder, encoder_program
+from tpu_models.engine.device.programs import programs
+from tpu_models.engine.scheduling.scheduler import StepPlan
 from tpu_models.engine.settings import Settings
-from tpu_models.engine.step import programs
+from tpu_models.kernels.select import choose_backend
 from tpu_models.planning import hlo, libtpu, slices
 from tpu_models.planning.deployment import Deployment
 

@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from tests.server.servers import HI, refusal, serving
-from tpu_models.server import bodies, gate
+from tpu_models.server import gate
+from tpu_models.server.openai import bodies
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 BASES = {

@@ -13,8 +13,8 @@ import tpu_models as tm
 from tests.families import log_softmax, make_reference, reference_logits, scratch_folder
 from tests.server.servers import HI, SIZES, greedy, refusal, serving, text_llm, text_of
 from tests.texts import BOS, EOS, byte_tokenizer, text_checkpoint, text_reference
-from tpu_models.engine.tokenizer import Tokenizer
-from tpu_models.server.logprobs import Columns, Speller
+from tpu_models.engine.frontend.tokenizer import Tokenizer
+from tpu_models.server.openai.logprobs import Columns, Speller
 
 CHAT = [BOS, *b"user:Hi;assistant:"]
 IDS = {"return_token_ids": True}

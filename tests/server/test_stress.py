@@ -11,7 +11,7 @@ import pytest
 import tpu_models as tm
 from tests.server.servers import LONG, SIZES, greedy, refusal, serving, text_llm, text_of, until
 from tests.texts import BOS, text_checkpoint
-from tpu_models.engine.requests import Request
+from tpu_models.engine.requests.request import Request
 
 
 class Brake:

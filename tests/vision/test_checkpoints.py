@@ -15,9 +15,9 @@ from tests.checkpoints.folders import bits_of, config_of, differences, tensors_o
 from tests.vision import tiny
 from tests.vision.processors import INPUTS
 from tests.vision.test_dense import assert_close, batch, forward
-from tpu_models.checkpoints.converting import convert
-from tpu_models.checkpoints.quantize import matrices
-from tpu_models.research.verify import compare
+from tpu_models.checkpoints.convert import convert
+from tpu_models.checkpoints.quantized.quantize import matrices
+from tpu_models.evaluation.verify import compare
 
 
 def respelled(folder, spell):

@@ -11,8 +11,8 @@ import tpu_models as tm
 from tests.vision import tiny
 from tests.vision.processors import INPUTS, qwen_inputs
 from tests.vision.tiny import IMAGE, VIDEO, clip, picture
-from tpu_models.layers.grids import Run, rotary_positions
-from tpu_models.layers.vision import place, segment_attention
+from tpu_models.layers.vision.grids import Run, rotary_positions
+from tpu_models.layers.vision.tower import place, segment_attention
 
 forward = jax.jit(lambda model, inputs: model(**inputs))
 

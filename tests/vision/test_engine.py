@@ -18,9 +18,9 @@ from tests.texts import text_checkpoint
 from tests.vision import tiny
 from tests.vision.processors import INPUTS, qwen_inputs
 from tests.vision.tiny import IMAGE, VIDEO, clip, picture
-from tpu_models.engine import encoder
-from tpu_models.engine.attaching import Attacher
-from tpu_models.engine.tokenizer import Tokenizer
+from tpu_models.engine.device import encoder
+from tpu_models.engine.frontend.multimodal import Attacher
+from tpu_models.engine.frontend.tokenizer import Tokenizer
 
 SCORED = tm.SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=-1, prompt_logprobs=-1)
 GREEDY = tm.SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=-1)

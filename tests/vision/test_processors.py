@@ -7,9 +7,10 @@ import pytest
 import tpu_models as tm
 from tests.vision import processors, tiny
 from tests.vision.tiny import clip, picture
-from tpu_models.media.llama4 import TileProcessor
-from tpu_models.media.qwen2_5_vl import PatchProcessor
-from tpu_models.models import llama4_vision, qwen2_5_vl_vision
+from tpu_models.models.llama4 import vision as llama4_vision
+from tpu_models.models.llama4.processor import TileProcessor
+from tpu_models.models.qwen2_5_vl import vision as qwen2_5_vl_vision
+from tpu_models.models.qwen2_5_vl.processor import PatchProcessor
 
 SIZES = [(1, 1), (13, 700), (336, 336), (337, 336), (42, 70), (480, 640), (1500, 200), (1100, 1700)]
 SIZES += np.random.default_rng(0).integers(5, 900, (6, 2)).tolist()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from tpu_models.checkpoints.opened import Opened, create
+from tpu_models.checkpoints.checkpoint import Opened, create
 
 
 def without_towers(opened: Opened, dtype: str) -> Opened:

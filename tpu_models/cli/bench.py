@@ -36,7 +36,7 @@ def bench(
     from functools import partial
 
     from tpu_models.cli.prompt_files import read_prompts
-    from tpu_models.engine.timing import answer_speed, decode_speed, prefill_speed
+    from tpu_models.evaluation.timing import answer_speed, decode_speed, prefill_speed
 
     if profile:
         _prepare_trace(profile)

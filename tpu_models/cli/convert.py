@@ -29,11 +29,11 @@ def convert(
 ) -> None:
     """Stream a checkpoint into another format. If it is interrupted, run it again to resume."""
     limit = parse_size(max_memory)
-    from tpu_models.checkpoints import converting
+    from tpu_models.checkpoints.convert import convert as convert_checkpoint
     from weight_mapping.files import readable
 
     logging.getLogger("tpu_models").setLevel(logging.INFO)  # Shows a recipe's report.
-    size = converting.convert(
+    size = convert_checkpoint(
         source,
         destination,
         format=to,

@@ -21,7 +21,7 @@ def eval(
     """Run tasks of lm-evaluation-harness. Needs the eval extra."""
     if model.startswith("-") or not harness:
         raise ConfigError("Name the model and then the tasks, as in: tpu-models eval MODEL --tasks hellaswag")
-    from tpu_models.research.evaluation import backend
+    from tpu_models.evaluation.harness_model import backend
 
     backend()
     from lm_eval.__main__ import cli_evaluate

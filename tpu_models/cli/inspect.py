@@ -14,7 +14,7 @@ def inspect(
     every: Annotated[bool, typer.Option("--all", help="List every layer and expert by itself.")] = False,
 ) -> None:
     """Show a checkpoint's architecture, its sizes and where each tensor maps. Reads headers only."""
-    from tpu_models.checkpoints.describing import describe
+    from tpu_models.checkpoints.describe import describe
 
     found = describe(source, revision, folded=not every)
     rows = [(row.tensor, f"{count:,}", row.shape, row.dtype, row.target) for row, count in found.rows.items()]

@@ -13,7 +13,7 @@ from weight_mapping.errors import ConfigError
 
 if TYPE_CHECKING:
     from tpu_models.engine.llm import LLM
-    from tpu_models.engine.params import SamplingParams
+    from tpu_models.engine.requests.params import SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SOURCE = "A hub id, a Hugging Face folder or a folder that `convert` wrote."
@@ -66,7 +66,7 @@ class EngineFlags:
 
     def open(self, source: str, adapters: Iterable[str | None] = (), **changes: Any) -> "LLM":
         """With slots that fit these adapters, unless a flag sizes them."""
-        from tpu_models.checkpoints.adapters import largest_rank
+        from tpu_models.checkpoints.formats.peft import largest_rank
         from tpu_models.engine.llm import LLM
 
         if self.max_lora_rank is None:
@@ -98,7 +98,7 @@ class SamplingFlags:
 
     def params(self, llm: "LLM | None" = None) -> "SamplingParams":
         """Greedy unless the model or a flag asks for sampling. Without `llm`, this checks the flags."""
-        from tpu_models.engine.params import SamplingParams
+        from tpu_models.engine.requests.params import SamplingParams
 
         defaults = llm._intake.defaults.sampling if llm else {}
         given = {name: value for name, value in asdict(self).items() if value is not None}

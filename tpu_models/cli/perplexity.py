@@ -12,7 +12,7 @@ from tpu_models.cli.options import EngineFlags, Source, parse_mesh
 from weight_mapping.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
-    from tpu_models.research.perplexity import Scorer
+    from tpu_models.evaluation.perplexity import Scorer
 
 _WINDOW = 512
 _LOADING = ("dtype", "quantization", "calibration", "weights", "revision", "language_model_only")
@@ -41,8 +41,9 @@ def perplexity(
     from rich.console import Console
     from rich.progress import track
 
-    from tpu_models.checkpoints import corpus, tokenizing
-    from tpu_models.research.perplexity import measure
+    from tpu_models.checkpoints.quantized import corpus
+    from tpu_models.checkpoints.tokenizer import has_tokenizer, tokenizer_in
+    from tpu_models.evaluation.perplexity import measure
     from weight_mapping import hub
 
     if against_dtype and not against:
@@ -54,13 +55,10 @@ def perplexity(
     logging.getLogger("tpu_models").setLevel(logging.INFO)  # Shows a recipe's report.
     content = corpus.read_corpus(text)
     revision = None if engine.tokenizer else engine.revision
-    tokenizer = tokenizing.tokenizer_in(hub.locate(engine.tokenizer or model, revision, weights=False))
+    tokenizer = tokenizer_in(hub.locate(engine.tokenizer or model, revision, weights=False))
     if against and not engine.tokenizer:
         other = hub.locate(against, None, weights=False)
-        if (
-            tokenizing.has_tokenizer(other)
-            and tokenizing.tokenizer_in(other).get_vocab() != tokenizer.get_vocab()
-        ):
+        if has_tokenizer(other) and tokenizer_in(other).get_vocab() != tokenizer.get_vocab():
             raise InputError(f"{model} and {against} have different tokenizers, so they cannot be compared.")
 
     scorers = [_open(model, engine, dense)]
@@ -86,10 +84,10 @@ def perplexity(
 
 def _open(source: str, flags: EngineFlags, dense: bool) -> tuple["Scorer", int]:
     """A scorer, and the longest window that it takes."""
-    from tpu_models.checkpoints.loading import load
-    from tpu_models.engine.scoring import log_probs
+    from tpu_models.checkpoints.load import load
     from tpu_models.engine.settings import context_of
-    from tpu_models.research.perplexity import dense_scorer
+    from tpu_models.evaluation.perplexity import dense_scorer
+    from tpu_models.evaluation.scoring import log_probs
 
     if not dense:
         llm = flags.open(source, max_num_seqs=flags.max_num_seqs or 1)

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from quantization.text import decode, read_text
-from tpu_models.engine.params import SamplingParams
+from tpu_models.engine.requests.params import SamplingParams
 from weight_mapping.errors import InputError
 
 MAX_BYTES = 256 * 2**20

@@ -40,8 +40,8 @@ def train_draft(
 ) -> None:
     """Train an Eagle3 draft, for speculative decoding, on a model's own answers."""
     from tpu_models.cli.prompt_files import read_prompts
-    from tpu_models.research.drafting.folder import DraftFolder
-    from tpu_models.research.drafting.run import Plan, Run
+    from tpu_models.training.drafting.folder import DraftFolder
+    from tpu_models.training.drafting.run import Plan, Run
     from weight_mapping.files import as_path
 
     if not all(math.isfinite(number) for number in (temperature, minutes or 0, learning_rate)):

@@ -18,7 +18,7 @@ def verify(
     ] = None,
 ) -> None:
     """Compare with transformers, layer by layer. Needs torch. Exits with status 1 if they differ."""
-    from tpu_models.research.verify import compare
+    from tpu_models.evaluation.verify import compare
 
     if tolerance is None:
         tolerance = 1e-4 if dtype == "float32" and quantization is None else 0.1

@@ -10,35 +10,35 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from tpu_models import hosts
-from tpu_models.checkpoints.adapters import linear_shapes
-from tpu_models.checkpoints.loading import open_model
+from tpu_models.checkpoints.formats.peft import linear_shapes
+from tpu_models.checkpoints.load import open_model
 from tpu_models.checkpoints.meshes import default_mesh
-from tpu_models.engine import weights as serving
-from tpu_models.engine.attaching import Attacher
-from tpu_models.engine.backends import choose_backend, keep_compilations
-from tpu_models.engine.chat import named_format, with_variables
-from tpu_models.engine.core import Engine
-from tpu_models.engine.defaults import Defaults
-from tpu_models.engine.encoder import Encoder
-from tpu_models.engine.intake import Intake, Loras
-from tpu_models.engine.moderation import Categories, moderate
-from tpu_models.engine.outputs import CompletionOutput, RequestOutput
-from tpu_models.engine.params import SamplingParams, check_number
-from tpu_models.engine.prompts import (
+from tpu_models.distributed import hosts
+from tpu_models.engine.device import weights as serving
+from tpu_models.engine.device.encoder import Encoder
+from tpu_models.engine.device.lora import Slots
+from tpu_models.engine.device.runner import Runner
+from tpu_models.engine.device.speculation.config import SpeculativeConfig
+from tpu_models.engine.engine import Engine
+from tpu_models.engine.frontend.chat import named_format, with_variables
+from tpu_models.engine.frontend.frontend import Intake, Loras
+from tpu_models.engine.frontend.generation_config import Defaults
+from tpu_models.engine.frontend.multimodal import Attacher
+from tpu_models.engine.frontend.prompts import (
     Conversation,
     Prompt,
     as_prompts,
     is_conversation,
     split_prompt,
 )
-from tpu_models.engine.replies.reply import Reply
-from tpu_models.engine.requests import Request
-from tpu_models.engine.runner import Runner
+from tpu_models.engine.frontend.replies.reply import Reply
+from tpu_models.engine.frontend.tokenizer import Tokenizer
+from tpu_models.engine.moderation import Categories, moderate
+from tpu_models.engine.requests.outputs import CompletionOutput, RequestOutput
+from tpu_models.engine.requests.params import SamplingParams, check_number
+from tpu_models.engine.requests.request import Request
 from tpu_models.engine.settings import Settings
-from tpu_models.engine.slots import Slots
-from tpu_models.engine.speculation.config import SpeculativeConfig
-from tpu_models.engine.tokenizer import Tokenizer
+from tpu_models.kernels.select import choose_backend, keep_compilations
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.sharding import make_mesh
 from weight_mapping import hub
@@ -159,7 +159,7 @@ class LLM:
         encoder = Encoder(live, attacher.processor, mesh) if attacher.processor else None
         speculator = None
         if speculation:
-            from tpu_models.engine.speculation.speculator import Speculator
+            from tpu_models.engine.device.speculation.speculator import Speculator
 
             speculator = Speculator(speculation, live, draft, kernels, mesh)
             settings = replace(

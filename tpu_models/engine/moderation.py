@@ -6,10 +6,10 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tpu_models.engine.backends import notice
-from tpu_models.engine.outputs import CompletionOutput
-from tpu_models.engine.params import SamplingParams
-from tpu_models.engine.prompts import checked_conversation, is_conversation
+from tpu_models.engine.frontend.prompts import checked_conversation, is_conversation
+from tpu_models.engine.requests.outputs import CompletionOutput
+from tpu_models.engine.requests.params import SamplingParams
+from tpu_models.kernels.select import notice
 from weight_mapping.errors import ConfigError, Error, InputError
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from tpu_models.engine.pages import Layout
-from tpu_models.engine.params import check_number
+from tpu_models.engine.requests.params import check_number
+from tpu_models.engine.scheduling.pages import Layout
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.rope import LinearRope, YarnRope
 from weight_mapping.errors import ConfigError

@@ -10,8 +10,8 @@ from flax import nnx
 from quantization.ops import dequantize, round_activations
 from quantization.tensor import Activations
 from tpu_models.kernels import matmul
-from tpu_models.layers.aware import rounded_by_rule
 from tpu_models.layers.params import Frozen, Init, Spec, axes_of
+from tpu_models.layers.qat import rounded_by_rule
 from tpu_models.sharding import align_groups, mesh_under
 
 Axis = tuple[str | None, int]

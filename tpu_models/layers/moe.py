@@ -11,11 +11,11 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from tpu_models import sharding
 from tpu_models.kernels.dense import einsum
-from tpu_models.layers.calling import watched
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.linear import GroupedLinear
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.params import Init, Spec, axes_of
+from tpu_models.layers.remat import watched
 
 _WIDE = 4096
 """Experts at least this wide are sliced over the `model` axis, as a dense layer is."""

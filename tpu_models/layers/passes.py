@@ -13,7 +13,7 @@ from tpu_models.cache import CacheSpec
 from tpu_models.kernels.base import Backend, Pages, Ragged
 from tpu_models.kernels.dense import dense_attention
 from tpu_models.kernels.tpu import flash
-from tpu_models.layers.calling import call_block
+from tpu_models.layers.remat import call_block
 from tpu_models.sharding import constrain
 
 Layer = Callable[[jax.Array, "Pass"], jax.Array]

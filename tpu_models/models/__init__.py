@@ -7,9 +7,9 @@ from tpu_models.models.architecture import Architecture
 from tpu_models.models.deepseek_v3 import DEEPSEEK_V3
 from tpu_models.models.gpt_oss import GPT_OSS
 from tpu_models.models.llama import LLAMA
-from tpu_models.models.llama4 import LLAMA4
+from tpu_models.models.llama4.text import LLAMA4
 from tpu_models.models.qwen2 import QWEN2
-from tpu_models.models.qwen2_5_vl import QWEN2_5_VL
+from tpu_models.models.qwen2_5_vl.text import QWEN2_5_VL
 from tpu_models.models.qwen3 import QWEN3
 from tpu_models.models.qwen3_moe import QWEN3_MOE
 from weight_mapping.errors import ConfigError

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from tpu_models import sharding
-from tpu_models.engine.batches import Buckets, assemble, bucket
-from tpu_models.engine.scheduler import StepPlan
-from tpu_models.engine.step import programs
+from tpu_models.engine.device.batches import Buckets, assemble, bucket
+from tpu_models.engine.device.programs import programs
+from tpu_models.engine.scheduling.scheduler import StepPlan
 from tpu_models.planning import hlo
 from tpu_models.planning.deployment import Deployment
 from weight_mapping.errors import Error

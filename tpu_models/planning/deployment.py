@@ -10,11 +10,11 @@ from jax.sharding import AbstractMesh
 
 from tpu_models import sharding
 from tpu_models.checkpoints.meshes import bytes_per_device, choose_sizes
-from tpu_models.engine import weights as serving
-from tpu_models.engine.memory import CACHE_SHARE
-from tpu_models.engine.pages import Layout
+from tpu_models.engine.device import weights as serving
+from tpu_models.engine.device.memory import CACHE_SHARE
+from tpu_models.engine.device.programs import abstract_pools
+from tpu_models.engine.scheduling.pages import Layout
 from tpu_models.engine.settings import Settings, context_of
-from tpu_models.engine.step import abstract_pools
 from tpu_models.kernels.base import Backend, Pages
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.moe import Experts

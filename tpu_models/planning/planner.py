@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tpu_models import sharding
-from tpu_models.checkpoints.loading import open_model
+from tpu_models.checkpoints.load import open_model
 from tpu_models.checkpoints.meshes import bytes_per_device
-from tpu_models.engine.backends import choose_backend
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend
+from tpu_models.kernels.select import choose_backend
 from tpu_models.kernels.tpu import chips
 from tpu_models.kernels.tpu.backend import TpuBackend
 from tpu_models.kernels.xla import XlaBackend

@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
-from tpu_models.engine.outputs import CompletionOutput
-from tpu_models.engine.requests import Request
+from tpu_models.engine.requests.outputs import CompletionOutput
+from tpu_models.engine.requests.request import Request
 from tpu_models.server.errors import ApiError
 from tpu_models.server.metrics import Metrics
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.experimental import multihost_utils
 
-from tpu_models import hosts
-from tpu_models.engine.adapter import Adapter
-from tpu_models.engine.attachments import Attachments
+from tpu_models.distributed import hosts
 from tpu_models.engine.llm import LLM
-from tpu_models.engine.params import SamplingParams
-from tpu_models.engine.requests import Request
+from tpu_models.engine.requests.adapter import Adapter
+from tpu_models.engine.requests.attachments import Attachments
+from tpu_models.engine.requests.params import SamplingParams
+from tpu_models.engine.requests.request import Request
 from tpu_models.server.jobs import Job
 
 HEARTBEAT_SECONDS = 1

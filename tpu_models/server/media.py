@@ -8,8 +8,8 @@ from urllib.parse import unquote, urlsplit
 
 import httpx
 
-from tpu_models.server.bodies import Image, Message, Text
 from tpu_models.server.errors import ApiError
+from tpu_models.server.openai.bodies import Image, Message, Text
 from tpu_models.server.options import Options
 
 FETCH_SECONDS = 10

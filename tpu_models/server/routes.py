@@ -14,17 +14,17 @@ from starlette.types import ASGIApp
 
 from tpu_models.engine.llm import LLM
 from tpu_models.engine.moderation import STANDARD, Asking, judging, read_categories
-from tpu_models.server import bodies, moderation, prompts
-from tpu_models.server.bodies import Object
 from tpu_models.server.driver import Driver
 from tpu_models.server.errors import ApiError, json_response
 from tpu_models.server.gate import Gate
 from tpu_models.server.jobs import Job
 from tpu_models.server.lockstep import Adapters
-from tpu_models.server.logprobs import Speller
 from tpu_models.server.media import read_messages
+from tpu_models.server.openai import bodies, moderation, prompts
+from tpu_models.server.openai.bodies import Object
+from tpu_models.server.openai.logprobs import Speller
+from tpu_models.server.openai.replies import ChatReply, CompletionReply
 from tpu_models.server.options import Options
-from tpu_models.server.replies import ChatReply, CompletionReply
 from weight_mapping.errors import Error
 
 B = TypeVar("B", bound=bodies.Body)

@@ -10,9 +10,9 @@ import sys
 
 import uvicorn
 
-from tpu_models import hosts
+from tpu_models.distributed import hosts
 from tpu_models.engine.llm import LLM
-from tpu_models.engine.params import SamplingParams
+from tpu_models.engine.requests.params import SamplingParams
 from tpu_models.server.address import allow_reuse, is_loopback, url_of
 from tpu_models.server.driver import Driver
 from tpu_models.server.lockstep import Adapters, Leader, follow

@@ -1,0 +1,328 @@
+# ruff: noqa: RUF001 (DeepSeek's tags have full-width bars)
+import json
+import random
+import re
+import time
+
+import jsonschema
+import pytest
+
+import tpu_models as tm
+from tests.replies import ADDED, HI, SPECIAL, TOOLS, WEATHER, ask, checkpoint, engine, parts, play, tokens_of
+from tests.texts import text_checkpoint
+from tpu_models.engine.frontend.chat import FORMATS
+from tpu_models.engine.frontend.replies.reader import Reader
+
+OSLO, TIME = ("weather", {"city": "Oslo"}), ("get-time", {})
+ARGUMENTS = '{"city": "Oslo"}'
+TAGGED = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
+TAGGED_TIME = '<tool_call>\n{"name": "get-time", "arguments": {}}\n</tool_call>'
+LLAMA = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
+DEEP = f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜>"
+DEEP_ALL = f"<｜tool▁calls▁begin｜>{DEEP}\n{DEEP}<｜tool▁calls▁end｜>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm é.<|end|><|start|>assistant"
+HARMONY = f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}<|call|>"
+FINAL = "<|channel|>final<|message|>"
+ODD_HEADERS = [
+    " to=functions.weather<|channel|>commentary json",
+    "<|channel|>commentary to=functions.weather<|channel|>commentary",
+    "<|channel|>commentary to=functions.weather<|constrain|>json",
+    "<|channel|>analysis to=functions.weather code",
+    "<|channel|>commentary<|channel|>commentary to=functions.weatherjson",
+    "<|channel|>commentary to=weather",
+    "<|channel|>functions.weather",
+]
+
+ANSWERS = [
+    ("qwen", " Plain <b> 🌧\n", ("", " Plain <b> 🌧\n", [])),
+    ("qwen", "<think>\nHm.\n\nSo.\n</think>\n\nYes <think>.", ("Hm.\n\nSo.", "Yes <think>.", [])),
+    ("qwen", "<think>\nNever closed </thi", ("Never closed </thi", "", [])),
+    ("qwen", f"<think>{TAGGED}</think>\n\nWait.\n{TAGGED}\n{TAGGED_TIME}\n", (TAGGED, "Wait.", [OSLO, TIME])),
+    ("qwen", TAGGED.removesuffix("</tool_call>"), ("", "", [OSLO])),
+    (
+        "qwen",
+        TAGGED.replace("Oslo", r"\"</tool_call>\\"),
+        ("", "", [("weather", {"city": '"</tool_call>\\'})]),
+    ),
+    ("qwen", TAGGED.replace(ARGUMENTS, json.dumps(ARGUMENTS)), ("", "", [OSLO])),
+    ("qwen", f"<tool_call>{{oops</tool_call>{TAGGED}", ("", "<tool_call>{oops</tool_call>", [OSLO])),
+    ("llama3", LLAMA, ("", "", [OSLO])),
+    ("llama3", f"<|python_tag|>{LLAMA}; {LLAMA}<|eom_id|>more", ("", "", [OSLO, OSLO])),
+    ("llama3", f'Wait.<|python_tag|>{{"type": "function", {LLAMA[1:]}', ("", "Wait.", [OSLO])),
+    ("llama3", f"Such as {LLAMA}", ("", f"Such as {LLAMA}", [])),
+    ("llama3", '<|python_tag|>print("x")', ("", 'print("x")', [])),
+    ("llama4", f"<|python_start|>Wait.<|python_end|>{LLAMA}{LLAMA}", ("", "Wait.", [OSLO, OSLO])),
+    ("llama4", "<|python_start|>[weather(city='Oslo'), get-time()]<|python_end|>", ("", "", [OSLO, TIME])),
+    (
+        "llama4",
+        r"""[weather(city="it's ]\d", at=(-1, {'a': [true, None]}))]""",
+        ("", "", [("weather", {"city": "it's ]\\d", "at": [-1, {"a": [True, None]}]})]),
+    ),
+    ("deepseek", f"<think>Hm.</think>Wait.{DEEP_ALL}", ("Hm.", "Wait.", [OSLO, OSLO])),
+    (
+        "deepseek",
+        f"<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{ARGUMENTS}<｜tool▁call▁end｜>",
+        ("", "", [OSLO]),
+    ),
+    ("harmony", f"{ANALYSIS}{FINAL}Yes.<|return|>", ("Hm é.", "Yes.", [])),
+    ("harmony", f"{ANALYSIS}{HARMONY}more", ("Hm é.", "", [OSLO])),
+    (
+        "harmony",
+        f"<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{HARMONY}",
+        ("", "Wait.", [OSLO]),
+    ),
+    ("harmony", f"{ANALYSIS}<|channel|>final", ("Hm é.", "", [])),
+    ("harmony", "No header.", ("", "No header.", [])),
+    *[("harmony", f"{header}<|message|>{ARGUMENTS}<|call|>", ("", "", [OSLO])) for header in ODD_HEADERS],
+]
+MALFORMED = [
+    ("qwen", "I write <tool_call> tags."),
+    ("qwen", TAGGED[:40]),
+    *[("qwen", TAGGED.replace("weather", name)) for name in ("unknown", "")],
+    *[
+        ("qwen", TAGGED.replace(ARGUMENTS, bad))
+        for bad in ("[1]", '{"a": NaN}', r'{"a": "\ud800"}', "[" * 3000)
+    ],
+    ("llama3", '{"name": "weather", "population": 3}'),
+    ("llama3", '{"name": ["weather"]} [1] {}'),
+    ("llama3", f"<|python_tag|>{LLAMA[:-1]}"),
+    *[
+        ("llama4", f"[{bad}]")
+        for bad in ("weather('Oslo')", "weather(city=exit())", "weather(**{})", "a b", "")
+    ],
+    ("deepseek", f"<｜tool▁calls▁begin｜>{DEEP.replace('}', '')}<｜tool▁calls▁end｜>"),
+    ("harmony", HARMONY.replace("}", "")),
+    ("harmony", HARMONY.replace("weather", "unknown")),
+]
+
+
+def read(name, pieces, opening="free"):
+    """Through the reader alone, so that a split can fall inside a marker."""
+    reader = Reader(
+        {"weather", "get-time"}, [each for each in FORMATS[name].markers if each in SPECIAL], True
+    )
+    reading, reasoning, content = FORMATS[name].read(reader, opening), [], []
+    for at, piece in enumerate(pieces, 1):
+        reader.feed(piece, at == len(pieces))
+        next(reading, None)
+        reasoning.append(reader.reasoning.take(at == len(pieces)))
+        content.append(reader.content.take(at == len(pieces)))
+    return "".join(reasoning), "".join(content), [(call.name, call.arguments) for call in reader.calls]
+
+
+@pytest.mark.parametrize(("name", "answer", "expected"), ANSWERS)
+def test_answers_are_taken_apart_whole_and_streamed(name, answer, expected):
+    assert parts(play(ask(name, tools=TOOLS), answer)) == expected
+    assert parts(play(ask(name, tools=TOOLS), answer, lambda: True)) == expected
+    whole = read(name, [answer])
+    assert all(read(name, [answer[:at], answer[at:]]) == whole for at in range(len(answer)))
+
+
+@pytest.mark.parametrize(("name", "answer"), MALFORMED, ids=lambda value: value[:60])
+def test_a_malformed_call_is_content(name, answer):
+    (output,) = play(ask(name, tools=TOOLS), answer)
+    assert output.text == engine().get_tokenizer().decode(tokens_of(answer), skip_special_tokens=True)
+    assert parts([output]) == ("", output.text, [])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_text_in_any_split_reads_the_same(name):
+    rng = random.Random(name)
+    samples = [answer for family, answer, *_ in ANSWERS + MALFORMED if family == name and len(answer) < 500]
+    special = re.compile(
+        "|".join(re.escape(each) for each in SPECIAL if each in FORMATS[name].markers) or "\0"
+    )
+    scraps = [*FORMATS[name].markers, *"{}[]\"'\\; \n<a"]
+    for _ in range(300):
+        text = "".join(rng.choices(samples, k=2))
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(text) + 1)
+            text = text[:at] + rng.choice(scraps) + text[at + rng.randrange(3) :]
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([2, 20, 200])))
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        opening = rng.choice(["free", "free", "thinking", "answer"])
+        reasoning, content, _ = whole = read(name, [text], opening)
+        assert read(name, pieces, opening) == whole, text
+        if not special.search(special.sub("", text)):  # Unless two halves spell one out.
+            assert not special.search(f"{reasoning} {content}"), text
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "piece"),
+    [
+        ("qwen", '<tool_call>{"', "abc\\"),
+        ("qwen", "a", " " * 4),
+        ("llama4", "[", "[{a,"),
+        ("harmony", "", "<|me"),
+    ],
+)
+def test_time_is_linear(name, start, piece):
+    def seconds(count):
+        before = time.process_time()
+        read(name, [start, *[piece] * count])
+        return time.process_time() - before
+
+    assert seconds(16000) < 48 * min(seconds(1000), seconds(1000))  # 256 times if it were quadratic.
+
+
+def test_text_streams_as_it_comes_and_a_call_once_it_is_whole():
+    deltas = play(ask("qwen", tools=TOOLS), f"<think>ab</think>cd{TAGGED}", lambda: True)
+    assert [(each.reasoning_content, each.content) for each in deltas[1:6]] == [
+        *[("a", ""), ("b", ""), ("", ""), ("", "c"), ("", "d")]
+    ]
+    assert [each.text for each in deltas if each.tool_calls] == ["</tool_call>"]
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_stop_string_cuts_the_parts_where_it_cuts_the_text(split):
+    deltas = play(ask("harmony", params={"stop": "STOP"}), f"{ANALYSIS}{FINAL}ST STOP no", lambda: split)
+    assert "".join(delta.text for delta in deltas) == "analysisHm é.assistantfinalST "
+    assert parts(deltas) == ("Hm é.", "ST ", [])
+
+
+def test_special_tokens_can_stay_in_the_text():
+    (output,) = play(ask("harmony", params={"skip_special_tokens": False}), answer := f"{ANALYSIS}{FINAL}Yes")
+    assert (output.text, parts([output])) == (answer, ("Hm é.", "Yes", []))
+
+
+def test_none_and_one_at_a_time():
+    assert parts(play(ask("qwen", tools=TOOLS, tool_choice="none"), TAGGED)) == ("", TAGGED, [])
+    assert (
+        "tools" not in engine().chat(HI, tm.SamplingParams(max_tokens=1), TOOLS, tool_choice="none")[0].prompt
+    )
+    assert parts(play(ask("qwen", tools=TOOLS, parallel_tool_calls=False), TAGGED + TAGGED_TIME))[2] == [OSLO]
+
+
+def test_a_continued_message_goes_on_where_it_stands():
+    def continued(name, begun, answer):
+        messages = [*HI, {"role": "assistant", "content": begun}]
+        return parts(play(ask(name, messages, continue_final_message=True), answer))
+
+    assert continued("qwen", "<think>Let", " me</think>Yes") == ("me", "Yes", [])
+    assert continued("harmony", "One", ", two<|end|>") == ("", ", two", [])
+
+
+NAMED = {"type": "function", "function": {"name": "weather"}}
+STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+JSON = {"structured_outputs": {"json": WEATHER}}
+CALLS = {"qwen": TAGGED, "llama3": LLAMA, "llama4": LLAMA, "harmony": HARMONY.removesuffix("<|call|>")}
+CALLS["deepseek"] = f"<｜tool▁calls▁begin｜>{DEEP}<｜tool▁calls▁end｜>"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_what_the_grammar_allows(name):
+    def result(answer, **options):
+        deltas = play(ask(name, **options), answer)
+        return deltas and parts(deltas)
+
+    thought, final = (ANALYSIS, FINAL) if name == "harmony" else ("<think>\nHm é.\n</think>\n\n", "")
+    call, wrong = CALLS[name], CALLS[name].replace("city", "town")
+    for choice in ("required", NAMED):
+        assert result(call, tools=TOOLS, tool_choice=choice) == ("", "", [OSLO])
+        assert result(thought + call, tools=TOOLS, tool_choice=choice) == ("Hm é.", "", [OSLO])
+        for bad in (final + "No.", wrong, call.replace('"Oslo"', '"Oslo", "x": 1'), thought, ""):
+            assert result(bad, tools=TOOLS, tool_choice=choice) is None
+    other = call.replace("weather", "get-time").replace(ARGUMENTS, "{}")
+    assert result(other, tools=TOOLS, tool_choice="required") == ("", "", [TIME])
+    assert result(other, tools=TOOLS, tool_choice=NAMED) is None
+
+    assert result(thought + final + ARGUMENTS, params=JSON) == ("Hm é.", ARGUMENTS, [])
+    assert result(thought + final + "No.", params=JSON) is None
+    assert result(final + ARGUMENTS, params=JSON, tools=TOOLS) == ("", ARGUMENTS, [])
+    for alike in ('{"name": "weather", "p": 1}', '{"name": "w"}', '{\n "name":"weather", "p": 1}'):
+        anything = {"structured_outputs": {"json_object": True}}
+        assert result(final + alike, params=anything, tools=TOOLS) == ("", alike, [])
+    assert result(call, params=JSON, tools=TOOLS) == ("", "", [OSLO])
+
+    assert result(thought + final + "No.", tools=STRICT) == ("Hm é.", "No.", [])
+    assert result(call, tools=STRICT) == ("", "", [OSLO])
+    assert result(wrong, tools=STRICT) is None
+
+
+def test_parallel_calls_under_a_grammar():
+    two = f"{TAGGED}\n{TAGGED_TIME}"
+    assert parts(play(ask(tools=TOOLS, tool_choice="required"), two))[2] == [OSLO, TIME]
+    assert play(ask(tools=TOOLS, tool_choice="required", parallel_tool_calls=False), two) is None
+    assert parts(play(ask(tools=STRICT), f"Wait.\n{two}")) == ("", "Wait.", [OSLO, TIME])
+    assert play(ask(tools=STRICT), f"Wait.\n{two}".replace("city", "town")) is None
+
+
+@pytest.mark.parametrize("name", ["auto", "llama3", "deepseek", "harmony"])
+def test_a_random_model_makes_the_call_that_it_must(name):
+    no_thinking = dict.fromkeys([*tokens_of("<think>"), ord("a")], -50)
+    params = tm.SamplingParams(n=4, seed=0, max_tokens=300, logit_bias=no_thinking)
+    outputs = engine(name).chat(HI, params, TOOLS, tool_choice=NAMED)[0].outputs
+    deltas = list(engine(name).stream(HI, params, tools=TOOLS, tool_choice=NAMED))
+    for output in outputs:
+        _, content, ((tool, arguments),) = parts([output])
+        jsonschema.validate(arguments, WEATHER)
+        assert (content, tool, output.finish_reason) == ("", "weather", "stop")
+        assert parts([delta for delta in deltas if delta.index == output.index]) == parts([output])
+
+
+def test_markup_that_is_not_in_the_vocabulary_is_spelled_out():
+    llm = tm.LLM(
+        checkpoint(), tokenizer=text_checkpoint(), reply_format="qwen", max_model_len=256, num_blocks=64
+    )
+    for answer, allowed in [(TAGGED, True), (TAGGED.replace("city", "town"), False)]:
+        (request,) = llm._intake.chat_requests(HI, tm.SamplingParams(max_tokens=None), tools=STRICT)
+        for token in [*f"<think>a<b</think>\n\nc<d {answer}".encode(), 257]:
+            if request.finish_reason is None:
+                request.append(token)
+        assert request.finish_reason == ("stop" if allowed else "error")
+        assert not allowed or parts([request.take_output()]) == ("a<b", "c<d", [OSLO])
+    assert not set(ADDED) & llm.get_tokenizer().get_vocab().keys()
+
+
+def test_a_python_function_is_a_tool():
+    def weather(city: str):
+        """The sky.
+
+        Args:
+            city: Where.
+        """
+
+    assert parts(play(ask(tools=[weather], tool_choice="required"), TAGGED))[2] == [OSLO]
+
+
+def called(arguments):
+    return [*HI, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tools": TOOLS[0]}, "is a list"),
+        ({"tools": [3]}, "A tool is"),
+        ({"tools": [lambda x: x]}, "docstring"),
+        ({"tools": TOOLS * 2, "tool_choice": "required"}, "name of its own"),
+        ({"tool_choice": "required"}, "needs `tools`"),
+        ({"tools": TOOLS[1:], "tool_choice": NAMED}, "not among"),
+        ({"tools": TOOLS, "tool_choice": "weather"}, "`tool_choice` is"),
+        ({"tools": [{"name": "f", "parameters": {"type": "string"}}], "tool_choice": "required"}, "`object`"),
+        (
+            {"tools": [{"name": "f", "parameters": {"not": {}}}], "tool_choice": "required"},
+            "cannot be enforced",
+        ),
+        ({"messages": [{"role": "assistant", "tool_calls": ["f"]}]}, "needs a `function`"),
+        ({"chat_template_kwargs": {"tokenize": True}}, "cannot set"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "cannot set"),
+        ({"reply_format": "hermes"}, "one of auto"),
+    ],
+)
+def test_bad_input(options, cause):
+    with pytest.raises(tm.Error, match=cause):
+        ask(**options)
+
+
+def test_what_only_the_template_reads_may_be_odd():
+    request = ask(messages=called("city=Paris"), tools=[{"name": "get weather"}] * 2)
+    assert re.search("2 tools.*city=Paris", engine().get_tokenizer().decode(request.tokens), re.DOTALL)
+
+
+def test_the_end_token_of_a_format_is_no_stop_reason_unless_the_user_names_it():
+    (end,) = tokens_of("<|call|>")
+    for named, reason in (([], None), ([end], end)):
+        request = ask("harmony", params={"stop_token_ids": named}, tools=TOOLS)
+        request.append(end)
+        assert (request.finish_reason, request.stop_reason) == ("stop", reason)

@@ -1,0 +1,1 @@
+"""One file for each format that a model, a draft or an adapter is stored in."""

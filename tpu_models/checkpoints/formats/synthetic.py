@@ -1,0 +1,66 @@
+"""Random and abstract weights, which need a config alone."""
+
+import functools
+import math
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantization import formats
+from quantization.tensor import Weight
+from tpu_models.checkpoints.checkpoint import Config, Opened, create, declared_dtype
+from tpu_models.checkpoints.formats import huggingface
+from tpu_models.checkpoints.quantized import quantize
+from tpu_models.checkpoints.variables import variables
+from weight_mapping import arrays
+from weight_mapping.tensor import Index, InMemory
+
+_DEVIATION = 0.02
+_STARTS = 1_048_583  # A prime, so that the rows of a tensor all start at different places.
+
+
+@dataclass(frozen=True, eq=False)
+class Random:
+    """Normal values at the speed of a copy: each row is a window into one pool, at a place of its own."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    seed: int
+
+    def read(self, index: Index) -> np.ndarray:
+        *leading, columns = arrays.bounded(index, self.shape) or (slice(0, 1),)
+        rows = np.zeros((), np.int64)
+        for span, size in zip(leading, self.shape, strict=False):
+            rows = rows[..., None] * size + np.arange(span.start, span.stop)
+        stride = 1 + self.seed % (_STARTS - 1)
+        starts = (self.seed // 7 + rows.reshape(-1) * stride + columns.start) % _STARTS
+        width = columns.stop - columns.start
+        pool = _pool(self.dtype, 1 + math.ceil(width / _STARTS))
+        windows = np.lib.stride_tricks.sliding_window_view(pool, width)[starts]
+        return windows.view(self.dtype).reshape(arrays.extent(arrays.bounded(index, self.shape)))
+
+
+@functools.lru_cache(4)
+def _pool(dtype: np.dtype, repeats: int) -> np.ndarray:
+    values = np.random.default_rng(0).standard_normal(_STARTS, np.float32) * _DEVIATION
+    return np.tile(values.astype(dtype).view(f"u{dtype.itemsize}"), repeats)
+
+
+def make(config: Config, dtype: str) -> Opened:
+    """Lazy random weights, in the quantized format that the config names."""
+    model = create(config, dtype, declared_dtype(config))
+    weights: dict[str, Weight] = {}
+    for path, (_, variable) in variables(model).items():
+        value, fill = variable.get_value(), variable.spec.fill
+        if fill == "normal":
+            weights[path] = Random(value.shape, value.dtype, zlib.crc32(path.encode()))
+        else:
+            weights[path] = InMemory(np.broadcast_to(np.array(fill == "ones", value.dtype), value.shape))
+    stored = declared_dtype(config) if dtype == "auto" else dtype
+    opened = Opened(config, model, weights, stored, huggingface.usual_dialect(config))
+    if form := formats.find(config):
+        links = huggingface.plan_of(opened).links
+        sources = {target: link.sources[0] for link in links for target in link.targets}
+        opened.weights = quantize.imitate(model, weights, form, sources.__getitem__)
+    return opened

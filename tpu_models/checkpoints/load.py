@@ -1,0 +1,140 @@
+"""From a hub id or a folder to a model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from quantization import formats, recipes
+from quantization.tensor import QuantizedTensor, Stored
+from tpu_models import models, sharding
+from tpu_models.checkpoints.checkpoint import Opened, Origin, check_dtype
+from tpu_models.checkpoints.formats import huggingface, orbax, synthetic
+from tpu_models.checkpoints.meshes import default_mesh, scattered
+from tpu_models.checkpoints.quantized import quantize
+from tpu_models.checkpoints.to_device import abstract_on, fill, to_device
+from tpu_models.checkpoints.towers import without_towers
+from tpu_models.checkpoints.variables import variables
+from weight_mapping import arrays, folder, hub
+from weight_mapping.errors import CheckpointError, ConfigError
+
+_WEIGHTS = ("checkpoint", "random", "abstract")
+
+
+def load(
+    source: hub.Source,
+    dtype: Any = "auto",
+    quantization: Any = None,
+    mesh: Any = None,
+    weights: str = "checkpoint",
+    revision: str | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    language_model_only: bool = False,
+    fsdp: bool = False,
+) -> Any:
+    """Load a model, as a plain `nnx.Module`.
+
+    Args:
+        source: A hub id, a Hugging Face folder, or a folder that `save` or `tpu-models convert` wrote.
+        dtype: `float32`, `bfloat16` or `float16`. `auto` keeps float32 and runs all else in bfloat16.
+        quantization: A recipe's name, a recipe file or a list of Qwix rules, applied while loading.
+        mesh: A JAX mesh, or its sizes, such as `{"expert": 2, "model": 4}`. By default all devices.
+        weights: `checkpoint`, or `random` or `abstract`, which need config.json alone.
+        revision: A branch, tag or commit on the hub.
+        calibration: A text file, on which GPTQ tunes the recipe's rounding.
+        language_model_only: Leave the vision tower out, unread.
+        fsdp: For training: also split the parameters over the mesh axes that split the batch.
+    """
+    mesh = sharding.make_mesh(mesh)
+    opened = open_model(
+        source,
+        dtype=dtype,
+        quantization=quantization,
+        weights=weights,
+        revision=revision,
+        calibration=calibration,
+        language_model_only=language_model_only,
+    )
+    mesh = mesh or default_mesh(opened.model, fsdp)
+
+    def spec(variable: Any) -> Any:
+        return scattered(variable.spec) if fsdp else variable.spec
+
+    if weights != "abstract":
+        return fill(opened, lambda _, variable, weight: to_device(weight, spec(variable), mesh))
+    for _, variable in variables(opened.model).values():
+        variable.set_value(abstract_on(variable.get_value(), spec(variable), mesh))
+    return opened.model
+
+
+def open_model(
+    source: hub.Source,
+    *,
+    dtype: Any = "auto",
+    quantization: Any = None,
+    weights: str = "checkpoint",
+    revision: str | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    language_model_only: bool = False,
+    cast: bool = True,
+) -> Opened:
+    """Account for every tensor from the headers, and read none. Without `cast` each keeps its own dtype."""
+    dtype = check_dtype(dtype)
+    if weights not in _WEIGHTS:
+        raise ConfigError(f"`weights` must be {', '.join(_WEIGHTS[:2])} or abstract, not {weights!r}.")
+    if calibration is not None and (quantization is None or weights == "abstract"):
+        raise ConfigError("Calibration tunes a recipe on real values: give a quantization, and weights.")
+    recipe = None if quantization is None else recipes.resolve(quantization)
+    path = hub.locate(source, revision, weights=False)
+    if weights == "checkpoint" and hub.is_hub_id(source) and not hub.has_weights(path):
+        open_folder(path, dtype, "abstract")  # A config that cannot be used is refused before the download.
+        path = hub.locate(source, revision)
+    opened = open_folder(path, dtype, weights)
+    if language_model_only:
+        opened = without_towers(opened, dtype)
+    model, form = opened.model, formats.find(opened.config)
+    stored = opened.weights
+    opened.weights = quantize.adopt(model, opened.weights, form, opened.record, exact=dtype == "float32")
+    if recipe is not None and calibration is not None:
+        from tpu_models.checkpoints.quantized import calibrate
+
+        opened.weights = calibrate.apply(model, opened.weights, recipe, calibration, path)
+    elif recipe is not None:
+        opened.weights = quantize.apply(model, opened.weights, recipe)
+    if cast:
+        _cast(opened)
+    else:  # A model decodes a quantized router, and a copy of the checkpoint must not.
+        for name, weight in stored.items():
+            if isinstance(weight, Stored) and not isinstance(opened.weights[name], QuantizedTensor):
+                opened.weights[name] = weight if weight.order is None else opened.weights[name]
+    model.origin = Origin(path, opened.config, weights, opened.dtype if dtype == "auto" else dtype)
+    return opened
+
+
+def open_folder(path: Path, dtype: str, weights: str) -> Opened:
+    config = folder.read_config(path)
+    if weights != "random" and orbax.holds(path):
+        return orbax.read(path, config, dtype)
+    if weights != "checkpoint":
+        return synthetic.make(config, dtype)
+    models.find(config)  # An unknown architecture matters more than any fault in its weights.
+    return huggingface.read(config, folder.read_tensors(path), dtype)
+
+
+def _cast(opened: Opened) -> None:
+    kept = huggingface.plan_of(opened).kept
+    for path, (_, variable) in variables(opened.model).items():
+        weight, value = opened.weights[path], variable.get_value()
+        if isinstance(weight, QuantizedTensor) or weight.dtype == value.dtype:
+            continue
+        if path in kept:
+            variable.set_value(jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(weight.dtype)))
+        elif jnp.issubdtype(weight.dtype, jnp.floating) and weight.dtype.itemsize > 1:
+            opened.weights[path] = arrays.cast(weight, value.dtype)
+        else:
+            raise CheckpointError(
+                f"{path} is stored as {weight.dtype} with no scales. If the checkpoint is quantized, its "
+                "config.json needs its quantization_config."
+            )

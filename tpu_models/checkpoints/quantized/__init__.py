@@ -1,0 +1,1 @@
+"""Quantizing a checkpoint while it loads, and calibrating the rounding on a text."""

@@ -1,0 +1,153 @@
+"""A recipe whose rounding GPTQ tunes on a text.
+
+The text passes through the model once, outside `jit`. Each matrix is read, solved and written to disk at the
+moment when its inputs arrive, and passes on what its quantized self computes. So one matrix is in memory at
+a time, or one expert, and each is tuned on the errors of all before it.
+"""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import qwix
+from flax import nnx
+
+from quantization import recipes, rounding, views
+from quantization.gptq import Solver
+from quantization.lazy import Quantizing, decoded
+from quantization.report import summarize
+from quantization.spill import Spill
+from quantization.tensor import Stored, Weight, as_weight
+from tpu_models.checkpoints import progress, tokenizer
+from tpu_models.checkpoints.quantized import corpus, quantize
+from tpu_models.checkpoints.variables import variables
+from tpu_models.kernels.base import Packed
+from tpu_models.layers.linear import Embedding, Matrix
+from tpu_models.layers.passes import DensePass
+from weight_mapping.arrays import materialize
+from weight_mapping.errors import CheckpointError
+from weight_mapping.tensor import Tensor, whole
+
+MAX_TOKENS = 32_768
+WINDOW = 512
+
+
+def apply(
+    model: Any, weights: quantize.Weights, recipe: recipes.Source, file: str | os.PathLike[str], folder: Path
+) -> dict[str, Weight]:
+    """As `quantize.apply`, calibrated on a text file with the tokenizer in `folder`."""
+    recipe, text = recipes.resolve(recipe), corpus.read_corpus(file)
+    size = max(2, min(WINDOW, model.config.max_position_embeddings))
+    windows = corpus.windows(text, tokenizer.tokenizer_in(folder), size, MAX_TOKENS)
+    tokens = np.array([window for window in windows if len(window) == len(windows[0])])
+    if tokens.max() >= model.config.vocab_size:
+        raise CheckpointError(f"The tokenizer in {folder} gives token {tokens.max()}, which the model lacks.")
+
+    result = quantize.apply(model, weights, recipe)
+    planned = [name for name in result if result[name] is not weights[name]]
+    with jax.default_device(rounding.host()):
+        solved = _run(model, result, tokens)
+    note = f"Calibrated with GPTQ on {tokens.size:,} tokens"
+    if rounded := [name.removesuffix(".weight") for name in planned if name not in solved]:
+        note += f", except for {summarize(rounded)}"
+    model.quantization = dataclasses.replace(model.quantization, notes=(*model.quantization.notes, note))
+    return result | solved
+
+
+def _run(model: Any, weights: quantize.Weights, tokens: np.ndarray) -> dict[str, Stored]:
+    model, spill, taps = nnx.clone(model), Spill(), {}
+    for name, (owner, variable) in variables(model).items():
+        if isinstance(owner, Matrix) and variable is owner.weight:
+            taps[name] = _Tap(weights[name], spill)
+            variable.set_value(taps[name])
+        else:
+            values = materialize(decoded(weights[name]))
+            variable.set_value(jnp.asarray(values, None if values.dtype.kind in "iub" else jnp.float32))
+        if isinstance(owner, Embedding):
+            owner.dtype = jnp.dtype(jnp.float32)  # The result must not depend on the dtype of the load.
+    x, pass_ = model.embed(tokens), _OneByOne.of((1, tokens.shape[1]))
+    size = sum(np.prod(weight.shape) for weight in weights.values())
+    with progress.bar("Calibrating", int(size)) as advance:
+        for layer in model.layers:
+            x = layer(x, pass_)
+            advance(int(size // len(model.layers)))
+    return {name: tap.solved for name, tap in taps.items() if tap.solved is not None}
+
+
+class _OneByOne(DensePass):
+    """Attends within one window at a time, so that only its scores are in memory."""
+
+    def attend(self, q_TNH: jax.Array, k_TKH: jax.Array, v_TKV: jax.Array | None, **how: Any) -> jax.Array:
+        def window(row: int) -> jax.Array:
+            return DensePass.attend(self, *jax.tree.map(lambda x: x[row, None], (q_TNH, k_TKH, v_TKV)), **how)
+
+        return jnp.concatenate([window(row) for row in range(len(q_TNH))])
+
+
+class _Tap(Packed):
+    """Stands in for a weight. If the recipe quantizes it, it is solved on the inputs of its first use."""
+
+    def __init__(self, weight: Weight, spill: Spill) -> None:
+        self._planned = weight if isinstance(weight, Quantizing) else None
+        self._values: Tensor = decoded(weight.source if isinstance(weight, Quantizing) else weight)
+        self._spill = spill
+        self.solved: Stored | None = None
+
+    @classmethod
+    def matmuls(cls, x: jax.Array, weights: Sequence["_Tap"]) -> list[jax.Array]:
+        rows, results = np.asarray(x, np.float32).reshape(-1, x.shape[-1]), []
+        solvers: dict[rounding.Scheme, Solver] = {}
+        for tap in weights:
+            matrix = materialize(tap._values).astype(np.float32)
+            if tap._planned:
+                codes, matrix = tap._solve(rows, matrix, solvers)
+                tap.solved = tap._spill.keep([codes])
+            results.append(jnp.asarray(rows @ matrix.T).reshape(*x.shape[:-1], -1))
+        return results
+
+    def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
+        rows, ends = np.asarray(x, np.float32), np.cumsum([0, *np.asarray(sizes)])
+        experts, *matrix_shape = self._values.shape
+        result = np.zeros((len(rows), matrix_shape[1]), np.float32)
+
+        def run(expert: int) -> qwix.QArray | None:
+            own, codes = slice(*ends[expert : expert + 2]), None
+            matrix = materialize(self._values, (slice(expert, expert + 1), slice(None), slice(None)))
+            matrix = matrix[0].T.astype(np.float32)
+            if self._planned:
+                codes, matrix = self._solve(rows[own], matrix, {})
+            result[own] = rows[own] @ matrix.T
+            return codes
+
+        solutions = map(run, range(experts))
+        if self._planned:
+            kept = self._spill.keep(solutions, (experts,))
+            self.solved = Stored(**{name: views.transposed(part) for name, part in kept.parts.items()})
+        else:
+            list(solutions)
+        return jnp.asarray(result)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        unique, where = np.unique(np.asarray(ids), return_inverse=True)
+        table = np.concatenate(
+            [self._values.read((slice(row, row + 1), slice(None))) for row in unique.tolist()]
+        )
+        return jnp.asarray(table.astype(np.float32)[where.reshape(ids.shape)])
+
+    def _solve(
+        self, rows: np.ndarray, matrix: np.ndarray, solvers: dict[rounding.Scheme, Solver]
+    ) -> tuple[qwix.QArray, np.ndarray]:
+        """The quantized matrix, and its values. Layers with the same inputs share `solvers`."""
+        assert self._planned
+        if not (np.isfinite(matrix).all() and np.isfinite(rows).all()):
+            raise CheckpointError(f"{self._planned.name} or its inputs hold NaN or infinite values.")
+        scheme = self._planned.scheme
+        if scheme not in solvers:
+            solvers[scheme] = Solver(rows.T @ rows, scheme)
+        codes = solvers[scheme](matrix)
+        return codes, decoded(as_weight(codes)).read(whole(matrix.shape))

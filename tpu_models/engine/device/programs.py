@@ -1,0 +1,112 @@
+"""The compiled programs of an engine step."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from tpu_models.engine.scheduling.pages import Layout
+from tpu_models.engine.settings import Settings
+from tpu_models.kernels.base import Backend, Pages, Ragged
+from tpu_models.kernels.sharded import across
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.passes import PagedPass
+from tpu_models.sharding import constrain, named
+
+AWAITED = -2
+"""In a batch, `AWAITED - i` stands for `latest[i]`."""
+
+
+class Batch(NamedTuple):
+    """A step's tokens, padded to a bucket. See `Ragged` for the rest; there is one table for each group.
+
+    With data-parallel attention each rank has a batch of its own, and every array joins them along axis 0.
+    """
+
+    tokens: Any
+    positions: Any
+    live: Any
+    """Which rows are not padding."""
+    starts: Any
+    lengths: Any
+    tables: Sequence[Any]
+    features: Any = None
+    """`[T, D]` from an encoder, for the rows whose token is -1."""
+    latest: Any = None
+    """Tokens that the host may not have seen yet."""
+    adapters: Any = None
+    """A `Selection` of adapters, if any row has one."""
+
+
+class Programs(NamedTuple):
+    forward: Any
+    """(weights, pools, batch) -> ((hidden states `[T, D]`, the taps joined or None), pools)"""
+    head: Callable[[Any, jax.Array], jax.Array]
+    """(weights, hidden states) -> logits"""
+
+
+@functools.lru_cache(maxsize=16)
+def programs(
+    structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None, taps: tuple[int, ...] = ()
+) -> Programs:
+    """They take a model as the flat list of its arrays: a module costs ten times as much to pass.
+
+    `taps` are the layers whose inputs a draft model reads.
+    """
+
+    def forward(weights: list[Any], pools: list[Pages], batch: Batch) -> tuple[Any, list[Pages]]:
+        model = jax.tree.unflatten(structure, weights)
+        tokens = batch.tokens
+        if batch.latest is not None:
+            tokens = jnp.where(tokens <= AWAITED, batch.latest[jnp.maximum(AWAITED - tokens, 0)], tokens)
+        pass_ = paged_pass(batch, backend, mesh, pools, layout)
+        if batch.adapters is not None:
+            batch.adapters.attach(model)
+        x = model.embed(jnp.maximum(tokens, 0))
+        if batch.features is not None:
+            x = jnp.where(batch.tokens[:, None] == -1, batch.features.astype(x.dtype), x)
+        hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)
+        tapped = jnp.concatenate([pass_.streams[layer] for layer in taps], axis=-1) if taps else None
+        return jax.tree.map(lambda x: constrain(x, ("batch",)), (hidden, tapped)), pass_.pools
+
+    def head(weights: list[Any], hidden: jax.Array) -> jax.Array:
+        return everywhere(jax.tree.unflatten(structure, weights).logits(hidden), mesh)
+
+    return Programs(jax.jit(forward, donate_argnums=1), jax.jit(head))
+
+
+def everywhere(x: jax.Array, mesh: Mesh | None) -> jax.Array:
+    """Whole on every device, so that every host can read it."""
+    return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, (), ()))
+
+
+def without_layers(model: CausalLM) -> list[Any]:
+    """The flat weights, with None for those of the layers. Each array costs microseconds to pass."""
+    return [None if path[0].name == "layers" else leaf for path, leaf in jax.tree.leaves_with_path(model)]
+
+
+def paged_pass(
+    batch: Batch, backend: Backend, mesh: Mesh | None, pools: list[Pages], layout: Layout
+) -> PagedPass:
+    ragged = [Ragged(batch.starts, batch.lengths, table) for table in batch.tables]
+    return PagedPass(batch.positions, batch.live, across(backend, mesh), ragged, list(pools), layout.places)
+
+
+@jax.jit
+def take_rows(hidden: jax.Array, rows: jax.Array) -> jax.Array:
+    """Zeros for a row past the end. Apart from `head`, so only this compiles for each pair of buckets."""
+    return hidden.at[rows].get(mode="fill", fill_value=0)
+
+
+def abstract_pools(
+    backend: Backend, layout: Layout, count: int, settings: Settings, mesh: Mesh | None
+) -> list[Pages]:
+    """With `count` pages for each rank."""
+    kernels = across(backend, mesh)
+    pools = [
+        kernels.pages(spec, count, settings.block_size, settings.kv_cache_dtype) for spec in layout.pools
+    ]
+    return jax.tree.map(lambda x: x.update(sharding=named(mesh, ("device",), x.shape)), pools)

@@ -1,0 +1,169 @@
+"""The host's side of sampling: from requests to the device's arguments, and from its results to objects."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from tpu_models.engine.device import sampling
+from tpu_models.engine.device.batches import column
+from tpu_models.engine.device.memory import allocate
+from tpu_models.engine.device.pending_tokens import Latest
+from tpu_models.engine.device.sampling import Filters, History, Penalties
+from tpu_models.engine.requests.outputs import Logprob, Logprobs
+from tpu_models.engine.requests.params import SamplingParams
+from tpu_models.engine.requests.request import FILTERS, Request
+from tpu_models.engine.settings import Settings
+from tpu_models.sharding import named
+from weight_mapping.errors import Error
+
+Row = tuple[Request, int]
+"""A place to sample: after the request's tokens and so many of its drafts."""
+
+
+class Sampler:
+    """Methods take logits `[R, V]` whose first rows belong to their other arguments. The rest is padding.
+
+    None of them waits for the device.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        latest: Latest,
+        vocab_size: int,
+        mesh: Mesh | None,
+        spell: Callable[[int], str | None],
+    ) -> None:
+        self._width = settings.max_drafts + 1
+        self._shape, self._everywhere = (latest.slots, vocab_size), named(mesh, (), ())
+        self._spell = spell
+        self._history: History | None = None
+        self._known: dict[int, tuple[Request, int]] = {}
+        """Whose history each slot holds, and up to which length."""
+        self._latest = latest
+
+    def warmup(self, logits: jax.Array) -> None:
+        restricted = sampling.restrict(logits, self._all_allowed(len(logits)))
+        for temperature in (0, 1):
+            request = Request([0], SamplingParams(temperature=temperature, presence_penalty=1), max_length=2)
+            request.slot, kept = 0, self._latest.tokens
+            self.report(logits, self.sample(restricted, [(request, 0)]), [0])
+            self._latest.tokens = kept
+        self.report(logits, np.zeros(len(logits), np.int32), [0])
+
+    def sample(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
+        special = [request for request, _ in rows if not request.plain]
+        if any(request.constraint for request in special):
+            logits = self._restrict(logits, rows)
+        if any(map(_is_penalized, special)):
+            logits = self._penalize(logits, rows)
+        size = len(logits)
+        filters = self._filters(rows, size)
+        tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
+        places = [self._latest.place(request) for request, _ in rows]
+        self._latest.write(column(places, size, np.int32, self._latest.nowhere), tokens)
+        return tokens
+
+    def report(
+        self, logits: jax.Array, tokens: Any, counts: Sequence[int | None]
+    ) -> Callable[[], list[Logprobs]]:
+        """A function that waits, and gives for each row its token's log-probability and those of the `count`
+        likeliest. Nothing for a `count` of None."""
+        many = any(count is not None and not 0 <= count <= sampling.REPORTED for count in counts)
+        results = tokens, sampling.report(logits, tokens), logits if many else None
+        return lambda: self._logprobs(counts, *jax.device_get(results))
+
+    def _logprobs(
+        self, counts: Sequence[int | None], tokens: np.ndarray, found: sampling.Report, logits: np.ndarray
+    ) -> list[Logprobs]:
+        results: list[Logprobs] = [{} for _ in counts]
+        for row, (token, count) in enumerate(zip(tokens.tolist(), counts, strict=False)):
+            if count is None or token < 0:
+                continue
+            top, values = found.top_tokens[row], found.top_logprobs[row]
+            if not 0 <= count <= sampling.REPORTED:
+                top = np.argsort(-logits[row], kind="stable")
+                values = logits[row, top] - logits[row, top[0]] + values[0]
+            entries = {token: (float(found.logprob[row]), int(found.rank[row]))}
+            end = None if count < 0 else count
+            for rank, (other, value) in enumerate(
+                zip(top[:end].tolist(), values[:end].tolist(), strict=True), 1
+            ):
+                entries.setdefault(other, (value, rank))
+            results[row] = {key: Logprob(*entry, self._spell(key)) for key, entry in entries.items()}
+        return results
+
+    def _filters(self, rows: Sequence[Row], size: int) -> Filters:
+        packed = b"".join([request.filters for request, _ in rows]).ljust(size * FILTERS.size, b"\0")
+        words = np.frombuffer(packed, np.uint32).reshape(size, -1)
+        temperature, top_p, min_p = words[:, :3].view(np.float32).T.copy()
+        top_k = np.where(words[:, 3] < self._shape[1], words[:, 3], 0).astype(np.int32)
+        steps = [len(request.tokens) - request.prompt_length + depth for request, depth in rows]
+        return Filters(
+            temperature, top_p, min_p, top_k, words[:, :3:-1].copy(), column(steps, size, np.uint32)
+        )
+
+    def _all_allowed(self, size: int) -> np.ndarray:
+        return np.full((size, -(-self._shape[1] // 32)), 2**32 - 1, np.uint32)
+
+    def _restrict(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
+        allowed = self._all_allowed(len(logits))
+        for index, (request, depth) in enumerate(rows):
+            if request.constraint and request.finish_reason is None:
+                try:
+                    allowed[index] = request.constraint.allowed(request.drafts[:depth])
+                except Error as error:
+                    request.fail(error)
+        return sampling.restrict(logits, allowed)
+
+    def _penalize(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
+        size, (unused, vocab_size), params = len(logits), self._shape, [request.params for request, _ in rows]
+        if self._history is None:
+            shapes = (jax.ShapeDtypeStruct(self._shape, kind, sharding=self._everywhere) for kind in "fi")
+            self._history = History(*map(allocate, shapes))
+        slots = np.full(size, unused, np.int32)
+        fresh, drafts = np.full((2, size, self._width), vocab_size, np.int32)
+        for index, (request, depth) in enumerate(rows):
+            if _is_penalized(request):
+                slots[index] = slot = self._latest.place(request)
+                tokens = self._catch_up(slot, request)
+                fresh[index, : len(tokens)], drafts[index, :depth] = tokens, request.drafts[:depth]
+        penalties = Penalties(
+            slots,
+            column([p.repetition_penalty for p in params], size, np.float32, 1),
+            column([p.frequency_penalty for p in params], size, np.float32),
+            column([p.presence_penalty for p in params], size, np.float32),
+            column([r.generated + depth < r.params.min_tokens for r, depth in rows], size, bool),
+            fresh,
+            drafts,
+        )
+        logits, self._history = sampling.penalize(logits, self._history, penalties)
+        return logits
+
+    def _catch_up(self, slot: int, request: Request) -> list[int]:
+        """The tokens that the slot's history lacks. If they are many, it is written anew."""
+        owner, length = self._known.get(slot, (None, 0))
+        self._known[slot] = request, len(request.tokens)
+        if owner is request and len(request.tokens) - length <= self._width:
+            return request.tokens[length:]
+        self._history = sampling.install(self._history, slot, _history(request, self._shape[1]))
+        return []
+
+
+def _is_penalized(request: Request) -> bool:
+    return request.penalized or request.generated < request.params.min_tokens
+
+
+def _history(request: Request, vocab_size: int) -> History:
+    bias, tokens = np.zeros(vocab_size, np.float32), np.array(request.tokens)
+    for token, value in (request.params.logit_bias or {}).items():
+        bias[token] = min(value, 1e30) if value > -1e30 else -np.inf
+    marks = (
+        np.bincount(tokens[request.prompt_length :], minlength=vocab_size).astype(np.int32) * sampling.ONCE
+    )
+    marks[tokens[: request.prompt_length]] |= sampling.IN_PROMPT
+    marks[[token for token in request.end_tokens if token < vocab_size]] |= sampling.ENDS
+    return History(bias, marks)

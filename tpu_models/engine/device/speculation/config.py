@@ -1,0 +1,71 @@
+"""`speculative_config`, checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any
+
+from tpu_models.checkpoints.checkpoint import Opened
+from tpu_models.engine.requests.params import check_number
+from tpu_models.layers.decoder import CausalLM
+from weight_mapping.errors import ConfigError
+
+MAX_DRAFTS = 16
+_ONLY = {"eagle3": {"model", "revision", "quantization"}, "ngram": {"prompt_lookup_min", "prompt_lookup_max"}}
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    method: str
+    num_speculative_tokens: int | None = None
+    """None lets the engine draft as many as pay."""
+    model: Any = None
+    revision: str | None = None
+    quantization: Any = "auto"
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 4
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "SpeculativeConfig":
+        if not isinstance(given, Mapping):
+            raise ConfigError(
+                f"`speculative_config` is a dict such as {{'method': 'ngram'}}, not {given!r:.80}."
+            )
+        given = {key: value for key, value in given.items() if value is not None}
+        method = str(given.setdefault("method", "eagle3" if "model" in given else None))
+        if method not in _ONLY:
+            raise ConfigError(f"The `method` of `speculative_config` must be eagle3 or ngram, not {method}.")
+        known = {"method", "num_speculative_tokens"} | _ONLY[method]
+        if unknown := given.keys() - known:
+            raise ConfigError(f"{method} takes no `{unknown.pop()}`. It takes {', '.join(sorted(known))}.")
+        if method == "eagle3" and "model" not in given:
+            raise ConfigError("eagle3 needs `model`: the folder or hub id of a draft.")
+        for field in fields(cls):
+            if field.name in given and field.name not in _ONLY["eagle3"] | {"method"}:
+                check_number(field.name, given[field.name], Integral, 1, MAX_DRAFTS)
+        least, most = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
+        if least and most and least > most:
+            raise ConfigError("`prompt_lookup_min` exceeds `prompt_lookup_max`.")
+        lookups: dict[str, Any] = {
+            "prompt_lookup_min": min(2, most or 2),
+            "prompt_lookup_max": max(4, least or 4),
+        }
+        return cls(**lookups | given)
+
+    @property
+    def most(self) -> int:
+        return self.num_speculative_tokens or (4 if self.method == "eagle3" else 7)
+
+    def open_draft(self, target: CausalLM, backend: str) -> Opened | None:
+        """From headers alone, so that a draft that does not fit is refused before the target loads."""
+        from tpu_models.checkpoints.formats.eagle3 import open_draft
+        from tpu_models.checkpoints.quantized import quantize
+
+        if self.method != "eagle3":
+            return None
+        draft, recipe = open_draft(self.model, target, revision=self.revision), self.quantization
+        if recipe == "auto":  # A draft only guesses, and on a CPU its time is that of reading its weights.
+            recipe = "int8" if backend == "cpu" and target.embed_tokens.dtype != "float32" else "none"
+        if recipe != "none":
+            draft.weights = quantize.apply(draft.model, draft.weights, recipe)
+        return draft

@@ -1,0 +1,173 @@
+"""Drafting with Eagle3 (arXiv 2503.01840), on the device and on pages of its own.
+
+The draft's position i pairs the target's taps at i with token i + 1. Its pools use a page table of the
+target, so they follow every prefix hit and preemption.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from tpu_models.cache import Full
+from tpu_models.engine.device.batches import Buckets, Computed, Placed, assemble, bucket
+from tpu_models.engine.device.pending_tokens import Latest
+from tpu_models.engine.device.programs import (
+    AWAITED,
+    Batch,
+    abstract_pools,
+    everywhere,
+    paged_pass,
+    take_rows,
+    without_layers,
+)
+from tpu_models.engine.device.sampling import greedy
+from tpu_models.engine.device.speculation.proposer import Proposer, Tokens
+from tpu_models.engine.scheduling.pages import Layout
+from tpu_models.engine.scheduling.scheduler import StepPlan
+from tpu_models.engine.settings import Settings
+from tpu_models.kernels.base import Backend, Pages
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.models.eagle3 import Eagle3
+from tpu_models.sharding import constrain
+
+
+class DraftPrograms(NamedTuple):
+    """Each takes the two models' flat weights and the draft's pools, and returns new pools last."""
+
+    extend: Any
+    """Run over a step's tokens. Gives the states that `chain` starts from."""
+    keep_up: Any
+    """The same for the pages alone, which costs a fraction, for steps that draft nothing."""
+    chain: Any
+    """From one row of states for each sequence, draft `count` tokens: `[most, rows]`."""
+
+
+@functools.lru_cache(maxsize=8)
+def draft_programs(
+    structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None, most: int
+) -> DraftPrograms:
+    def step(
+        models: Any, pools: list[Pages], batch: Batch, hidden: jax.Array
+    ) -> tuple[jax.Array, list[Pages]]:
+        target, draft = models
+        embedded = (target.embed_tokens if draft.embed_tokens is None else draft.embed_tokens)(batch.tokens)
+        pass_ = paged_pass(batch, backend, mesh, pools, layout)
+        inputs = (jnp.where(batch.live[:, None], x, 0).astype(hidden.dtype) for x in (embedded, hidden))
+        return constrain(jnp.stack(draft.step(*inputs, pass_), axis=1), ("batch",)), pass_.pools
+
+    def extend(weights: list[Any], pools: list[Pages], batch: Batch, tapped: jax.Array) -> Any:
+        models = jax.tree.unflatten(structure, weights)
+        return step(models, pools, batch, models[1].fuse(tapped))
+
+    def keep_up(weights: list[Any], pools: list[Pages], batch: Batch, tapped: jax.Array) -> list[Pages]:
+        return extend(weights, pools, batch, tapped)[1]
+
+    def chain(weights: list[Any], pools: list[Pages], batch: Batch, states: jax.Array, count: int) -> Any:
+        target, draft = models = jax.tree.unflatten(structure, weights)
+
+        def guess(states: jax.Array) -> jax.Array:
+            logits = (target if draft.lm_head is None else draft).logits(states[:, 0])
+            return draft.target_ids(jnp.maximum(greedy(logits), 0)).astype(jnp.int32)
+
+        def advance(index: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            tokens, states, pools = carry
+            moved = batch._replace(
+                tokens=tokens[index],
+                positions=batch.positions + index,
+                lengths=batch.lengths + index * (batch.lengths > 0),
+            )
+            states, pools = step(models, pools, moved, states[:, 1])
+            return tokens.at[index + 1].set(guess(states)), states, pools
+
+        tokens = jnp.zeros((most, len(states)), jnp.int32).at[0].set(guess(states))
+        tokens, _, pools = jax.lax.fori_loop(0, count - 1, advance, (tokens, states, pools))
+        return everywhere(tokens, mesh), pools
+
+    return DraftPrograms(*(jax.jit(program, donate_argnums=1) for program in (extend, keep_up, chain)))
+
+
+class EagleProposer(Proposer):
+    def __init__(
+        self, target: CausalLM, draft: Eagle3, backend: Backend, mesh: Mesh | None, most: int
+    ) -> None:
+        self.taps, self._backend, self._mesh = draft.taps, backend, mesh
+        self._draft, self._most = draft, most
+        groups = Layout.of(target.cache_specs).groups
+        if not any(spec.reach == Full() for spec in groups):
+            groups += (replace(draft.cache_specs[0], reach=Full()),)
+        table = [spec.reach for spec in groups].index(Full())
+        self._layout = Layout(
+            groups, draft.cache_specs, tuple((table, n) for n in range(len(draft.cache_specs)))
+        )
+        self.follow(target)
+
+    def follow(self, target: CausalLM) -> None:
+        self.weights = without_layers(target) + jax.tree.leaves(self._draft)
+        structure = jax.tree.structure((target, self._draft))
+        self.programs = draft_programs(structure, self._backend, self._layout, self._mesh, self._most)
+
+    def layout(self, target: Layout) -> Layout:
+        return replace(target, groups=self._layout.groups)
+
+    def abstract_pools(self, count: int, settings: Settings) -> list[Pages]:
+        return abstract_pools(self._backend, self._layout, count, settings, self._mesh)
+
+    def start(self, pools: list[Pages], settings: Settings, buckets: Buckets, latest: Latest) -> None:
+        self._pools, self._settings, self._buckets, self._latest = pools, settings, buckets, latest
+        self._proposed: tuple[Any, Placed, int] = (None, [], 0)
+
+    def warmup(self, idle: Sequence[StepPlan], tapped: jax.Array) -> None:
+        size, most = len(tapped) // len(idle), self._settings.max_num_seqs
+        batch, _ = assemble(idle, size, most)
+        self._pools = self.programs.keep_up(self.weights, self._pools, batch, tapped)
+        states, self._pools = self.programs.extend(self.weights, self._pools, batch, tapped)
+        for rows in self._buckets.tokens:
+            if rows <= bucket(self._buckets.tokens, min(size, most)):
+                self._chain(idle, rows, states, {}, 1)
+
+    def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, count: int) -> Tokens:
+        tokens, last_rows = np.zeros(len(step.batch.tokens), np.int32), {}
+        for row, (request, start, end) in step.placed:
+            # Rows after a rejection get any token. Nothing sees them before they are written again.
+            following = request.tokens[start + 1 : end + 1] + sampled.get(request, [])
+            tokens[row : row + len(following)] = following
+            if request in sampled and end + count <= self._settings.max_model_len:
+                last_rows[request] = row + len(following) - 1
+        batch = step.batch._replace(tokens=tokens)
+        if not count or not last_rows:
+            self._pools = self.programs.keep_up(self.weights, self._pools, batch, step.tapped)
+            return {}
+        states, self._pools = self.programs.extend(self.weights, self._pools, batch, step.tapped)
+        ends = {request: len(request.tokens) + len(sampled[request]) for request in last_rows}
+        nexts = [
+            StepPlan([(r, ends[r] - 1, ends[r]) for r, _, _ in plan.work if r in ends], plan.tables)
+            for plan in plans
+        ]
+        rows = bucket(self._buckets.tokens, max(plan.size for plan in nexts))
+        return self._chain(nexts, rows, states, last_rows, count)
+
+    def reveal(self) -> Tokens:
+        (tokens, placed, count), self._proposed = self._proposed, (None, [], 0)
+        guesses = np.asarray(tokens)[:count].T.tolist() if placed else []
+        return {request: guesses[row] for row, (request, _, _) in placed}
+
+    def _chain(self, plans: Sequence[StepPlan], size: int, states: Any, last_rows: Any, count: int) -> Tokens:
+        batch, placed = assemble(plans, size, self._settings.max_num_seqs)
+        rows = np.full(len(batch.tokens), len(states), np.int32)
+        places = np.full((self._most, len(rows)), self._latest.nowhere, np.int32)
+        for row, (request, _, _) in placed:
+            rows[row] = last_rows[request]
+            places[:, row] = self._latest.place(request) + self._latest.slots * np.arange(1, self._most + 1)
+        tokens, self._pools = self.programs.chain(
+            self.weights, self._pools, batch, take_rows(states, rows), count
+        )
+        self._latest.write(places, tokens)
+        if placed:
+            self._proposed = tokens, placed, count
+        return {request: (AWAITED - places[:count, row]).tolist() for row, (request, _, _) in placed}

@@ -1,0 +1,128 @@
+"""What a family's markup must say about itself, and the two that put calls between tags."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+from tpu_models.engine.frontend.replies.reader import Calls, Reader, Reading
+
+Message = dict[str, Any]
+Opening = Literal["free", "thinking", "answer"]
+"""Where the prompt leaves the model: free to think or not, inside its thinking, or past that."""
+
+
+class Format(ABC):
+    signs: tuple[str, ...]
+    """A chat template with one of these is in this format."""
+    markers: tuple[str, ...]
+    """What the parser must see, even as special tokens."""
+    ends: tuple[str, ...] = ()
+    """Tokens that end a turn of calls, which generation_config.json may not list."""
+
+    thinking = ("<think>", "</think>", "\n\n")
+    """What opens it, what closes it, and what follows."""
+    answer = ""
+    """What comes before the content."""
+
+    # Calls are written as: opener, the framed arguments of each with the separator between them, closer.
+    opener, separator, closer = "", "", ""
+    frame: tuple[str, str]
+    """What stands before and after the arguments, with `NAME` for the tool's."""
+    bare = False
+    """Whether calls may begin without the opener."""
+    parallel = True
+    """Whether a turn can make several calls."""
+    serial_history = False
+    """Whether the template shows only one call in a message."""
+
+    def read(self, reader: Reader, opening: Opening) -> Reading[None]:
+        if opening != "answer":
+            yield from reader.space()
+            if (yield from reader.take(self.thinking[0])) or opening == "thinking":
+                reader.release()
+                yield from reader.pour(reader.reasoning, self.thinking[1])
+                yield from reader.take("\n\n", "\n")
+                reader.release()
+        if reader.tools:
+            yield from self.read_calls(reader)
+        yield from reader.pour(reader.content)
+
+    @abstractmethod
+    def read_calls(self, reader: Reader) -> Reading[None]:
+        """Read content and calls to the end."""
+
+    def around(self, name: str) -> tuple[str, str]:
+        return self.frame[0].replace("NAME", name), self.frame[1]
+
+    def write(self, calls: list[tuple[str, str]]) -> str:
+        framed = self.separator.join(arguments.join(self.around(name)) for name, arguments in calls)
+        return ("" if self.bare else self.opener) + framed + self.closer
+
+    def adapt(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
+        """A conversation and its tools as this family's templates take them."""
+        return messages, tools
+
+
+class Qwen(Format):
+    """Also the format that models without one are taught."""
+
+    signs = ("<tool_call>",)
+    markers = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+    opener, separator = "<tool_call>", "\n<tool_call>"
+    frame = ('\n{"name": "NAME", "arguments": ', "}\n</tool_call>")
+
+    def read_calls(self, reader: Reader) -> Reading[None]:
+        while (yield from reader.pour(reader.content, self.opener)):
+            yield from reader.space()
+            if (yield from reader.take("{")):
+                yield from reader.code("</tool_call>")
+            reader.call(lambda text: json_calls(text.removeprefix(self.opener).removesuffix("</tool_call>")))
+
+
+def _tag(name: str) -> str:
+    return f"<\N{FULLWIDTH VERTICAL LINE}{name.replace(' ', '▁')}\N{FULLWIDTH VERTICAL LINE}>"
+
+
+class DeepSeek(Format):
+    begin, middle, end = _tag("tool call begin"), _tag("tool sep"), _tag("tool call end")
+    opener, separator, closer = _tag("tool calls begin"), "\n", _tag("tool calls end")
+    frame = (f"{begin}function{middle}NAME\n```json\n", f"\n```{end}")
+    signs = (opener,)
+    markers = ("<think>", "</think>", opener, begin, middle, end, closer)
+
+    # V3.1 writes the name before the middle tag, and no fence.
+    _head = re.compile(rf"{begin}(?:function{middle}(\S+)\s+```(?:json)?|([^\s<]+){middle})")
+
+    def read_calls(self, reader: Reader) -> Reading[None]:
+        while found := (yield from reader.pour(reader.content, self.opener, self.begin)):
+            yield from reader.space()
+            if found == self.begin or (yield from reader.take(self.begin)):
+                yield from reader.code(self.end)
+            if reader.call(self._decode):
+                yield from reader.space()
+                if (yield from reader.take(self.closer)):
+                    reader.release()
+
+    def adapt(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
+        """Its templates take the arguments as text."""
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return messages, tools
+
+    def _decode(self, text: str) -> Calls:
+        text = text.removeprefix(self.opener).lstrip().removesuffix(self.end).rstrip().removesuffix("```")
+        head = self._head.match(text)
+        return [(head[1] or head[2], text[head.end() :])] if head else []
+
+
+def json_calls(text: str) -> Calls:
+    """From `{"name": ..., "arguments": ...}` or a list of such. Llama says `parameters`."""
+    value, calls = json.loads(text, strict=False), []
+    for call in value if isinstance(value, list) else [value]:
+        name, (key, *others) = call["name"], call.keys() - {"name", "type"} or {"arguments"}
+        if others or key not in ("arguments", "parameters"):
+            return []
+        calls.append((name, call.get(key, {})))
+    return calls

@@ -1,0 +1,152 @@
+"""What a format's parser reads from and writes to.
+
+A parser is a generator that reads as if the whole answer were there. The reader suspends it wherever the next
+text could change the result, so every split of a stream gives the same, and no text is read twice.
+"""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection, Generator
+from typing import Any, TypeVar
+
+from tpu_models.engine.requests.outputs import ToolCall
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Calls = list[tuple[str, Any]]
+"""Names and arguments."""
+
+_NOT_SPACE = re.compile(r"\S|\Z")
+
+
+class Field:
+    """The content or the reasoning. Whitespace waits for what follows, since it may only pad markup."""
+
+    def __init__(self, trim: bool) -> None:
+        self.trim, self.begun = trim, False
+        self._new: list[str] = []
+        self._spaces: list[str] = []
+
+    def write(self, text: str) -> None:
+        if words := text.rstrip():
+            spaced = "".join(self._spaces) + words
+            self._new.append(spaced.lstrip() if self.trim and not self.begun else spaced)
+            self._spaces, self.begun = [], True
+        self._spaces.append(text[len(words) :])
+
+    def take(self, final: bool) -> str:
+        new, self._new = self._new, []
+        return "".join(new + self._spaces if final and not self.trim else new)
+
+
+class Reader:
+    """Text that has been read is held until the parser pours it into a field, makes calls of it, or drops it.
+
+    Args:
+        tools: The names that may be called.
+        hidden: The markers that the completion's own text does not show. They reach no field either.
+        parallel: Whether calls after the first count.
+    """
+
+    def __init__(self, tools: Collection[str], hidden: Collection[str], parallel: bool) -> None:
+        self.tools, self._hidden, self._parallel = tools, tuple(hidden), parallel
+        self.content, self.reasoning = Field(trim=False), Field(trim=True)
+        self.calls: list[ToolCall] = []
+        self._text, self._at, self._ended = "", 0, False
+        self._held: list[str] = []
+
+    def feed(self, text: str, final: bool) -> None:
+        self._text, self._at, self._ended = self._text[self._at :] + text, 0, final
+
+    @property
+    def held(self) -> str:
+        return "".join(self._held)
+
+    def release(self) -> str:
+        held, self._held = self.held, []
+        return held
+
+    def space(self) -> Reading[None]:
+        while True:
+            self._hold(next(_NOT_SPACE.finditer(self._text, self._at)).start())
+            if self._ended or self._at < len(self._text):
+                return
+            yield
+
+    def take(self, *options: str) -> Reading[str]:
+        """Read the first of `options` that comes next, if any does."""
+        while not self._ended and _patterns(options)[1].match(self._text, self._at):
+            yield
+        found = next((option for option in options if self._text.startswith(option, self._at)), "")
+        self._hold(self._at + len(found))
+        return found
+
+    def until(self, *markers: str, into: Field | None = None) -> Reading[str]:
+        """Read through the next marker and return it, or to the end and return ''."""
+        whole, begun, longest = _patterns(markers)
+        while True:
+            found, end = whole.search(self._text, self._at), len(self._text)
+            edge = found or (not self._ended and begun.search(self._text, max(self._at, end - longest)))
+            self._hold(edge.start() if edge else end)
+            if into is not None:
+                into.write(self.release())
+            if found:
+                self._hold(found.end())
+                return found[0]
+            if self._ended:
+                return ""
+            yield
+
+    def pour(self, field: Field, *markers: str) -> Reading[str]:
+        """As `until`, but the text before the marker goes into `field` as it comes."""
+        while (
+            found := (yield from self.until(*markers, *self._hidden, into=field))
+        ) and found not in markers:
+            self.release()
+        return found
+
+    def code(self, *markers: str, quotes: str = '"') -> Reading[str]:
+        """As `until`, but a marker inside a quoted string does not count."""
+        while (found := (yield from self.until(*markers, *quotes))) and found in quotes:
+            while (yield from self.until(found, "\\\\", "\\" + found)) not in (found, ""):
+                pass
+        return found
+
+    def call(self, decode: Callable[[str], Calls]) -> bool:
+        """Make calls of the held text. Unless they are all well formed, it is content."""
+        text = self.release()
+        try:
+            calls = [(name, _arguments(arguments)) for name, arguments in decode(text)]
+            valid = bool(calls) and all(name in self.tools for name, _ in calls)
+        except (ValueError, LookupError, TypeError, SyntaxError, RecursionError, MemoryError):
+            valid = False
+        if not valid:
+            self.content.write(_patterns(self._hidden)[0].sub("", text))
+            return False
+        self.content.trim = True
+        for name, arguments in calls:
+            if self._parallel or not self.calls:
+                self.calls.append(ToolCall(len(self.calls), f"call_{secrets.token_hex(12)}", name, arguments))
+        return True
+
+    def _hold(self, end: int) -> None:
+        self._held.append(self._text[self._at : end])
+        self._at = end
+
+
+@functools.lru_cache(256)
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """For any of the markers, and for a text that ends before one of them does. And the greatest length."""
+    starts = {re.escape(marker[:length]) for marker in markers for length in range(len(marker))}
+    whole = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+    return whole, re.compile(rf"(?:{'|'.join(starts)})\Z"), max(map(len, markers), default=0)
+
+
+def _arguments(value: Any) -> str:
+    value = json.loads(value, strict=False) if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        raise TypeError("Arguments are an object.")
+    # Encoding refuses a lone surrogate, which no client could be sent.
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()

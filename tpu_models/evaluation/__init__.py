@@ -1,0 +1,1 @@
+"""Measuring a model: its quality, its speed and its agreement with transformers."""

@@ -1,0 +1,1 @@
+"""Llama 4: the language model, its vision tower and the tower's preprocessing."""

@@ -1,1 +1,0 @@
-"""Tools for studying a model."""

@@ -1,0 +1,1 @@
+"""The bodies and replies of OpenAI's routes."""

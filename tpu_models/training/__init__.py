@@ -1,0 +1,1 @@
+"""Losses, adapters, packing and the training of drafts."""
