@@ -72,7 +72,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tpu_models' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    from tpu_models.dependencies import explaining_broken_imports
+
+    with explaining_broken_imports():
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 
 import tpu_models
 from tpu_models.cli.options import with_flag_groups
+from tpu_models.dependencies import explaining_broken_imports
 from weight_mapping.errors import ConfigError, Error
 
 _COMMANDS = (
@@ -97,7 +98,8 @@ def main() -> None:
     logging.getLogger("tpu_models").addHandler(logging.StreamHandler())
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        app(prog_name="tpu-models")
+        with explaining_broken_imports():
+            app(prog_name="tpu-models")
     except Error as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,5 +1,11 @@
 """The parts that models are built from. Each takes `[..., D]`, so dense and ragged batches share all code."""
 
+from tpu_models.dependencies import explaining_broken_imports
+
+with explaining_broken_imports():
+    import flax.nnx  # noqa: F401
+    import qwix  # noqa: F401
+
 from tpu_models.cache import Chunked, Full, Reach, Sliding
 from tpu_models.layers.attention import Attention
 from tpu_models.layers.config import DecoderConfig
