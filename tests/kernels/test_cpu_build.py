@@ -70,6 +70,7 @@ def test_avx512_under_emulation(tmp_path):
     emulated = ["-mavx2", "-mfma", "-mf16c", "-include", str(HERE / "emulated_avx512.h")]
     build.build(target, ["-O0", "-DEMULATED_INTRINSICS="], {"avx512": emulated})
     tests = [str(HERE / f"test_cpu_{name}.py") for name in ("matmul", "attention")]
-    arguments = ["-q", "-p", "no:cacheprovider", "-k", "avx512", *tests]
+    tests.append(str(HERE / "test_bfloat16.py"))
+    arguments = ["-q", "-p", "no:cacheprovider", "-m", "", "-k", "avx512 and not (qwen or llama)", *tests]
     output = with_library(target, f"import pytest; raise SystemExit(pytest.main({arguments}))")
     assert "passed" in output and "skipped" not in output

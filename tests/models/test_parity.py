@@ -10,7 +10,6 @@ from flax import nnx
 
 import tpu_models as tm
 from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, reference, reference_logits
-from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels import cpu
 
 native = pytest.mark.skipif(not cpu.available(), reason="the native kernels are not built")
@@ -96,15 +95,3 @@ def check_paged(name, backend):
         assert output.token_ids == expected.argmax(-1).tolist()
     stats = llm.stats()
     assert stats["preemptions"] > 0 and stats["cached_tokens"] >= 24 and stats["used_pages"] == 0
-
-
-@every_family("deepseek")
-@native
-def test_native_bfloat16_stays_near_float32_on_the_same_weights(name):
-    tokens, twin = random_tokens(LENGTH), copy.deepcopy(reference(name))
-    for path, parameter in twin.named_parameters():
-        if not path.endswith(("router.weight", "router.bias", "gate.weight", "sinks")):
-            parameter.data = parameter.data.bfloat16().float()
-    llm = tm.LLM(checkpoint(name), dtype="bfloat16", **SMALL)
-    assert llm.stats()["backend"] == "cpu"
-    assert np.abs(log_probs(llm, tokens) - log_softmax(reference_logits(twin, [tokens])[0])).mean() < 0.01

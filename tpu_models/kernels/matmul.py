@@ -37,11 +37,11 @@ def grouped_matmul(x: jax.Array, weight: Any, sizes: jax.Array, activations: Act
 
 
 def per_head_matmul(x_TNI: jax.Array, weight_NIO: Any) -> jax.Array:
+    x_NTI = x_TNI.swapaxes(0, 1)  # XLA's CPU backend multiplies bfloat16 only where the batch axes lead.
     if not isinstance(weight_NIO, Packed):
-        return einsum("tni,nio->tno", x_TNI, weight_NIO)
-    tokens, heads, _ = x_TNI.shape
-    by_head = x_TNI.swapaxes(0, 1).reshape(heads * tokens, -1)
-    result = weight_NIO.grouped_matmul(by_head, jnp.full(heads, tokens, jnp.int32))
+        return einsum("nti,nio->nto", x_NTI, weight_NIO).swapaxes(0, 1)
+    heads, tokens, _ = x_NTI.shape
+    result = weight_NIO.grouped_matmul(x_NTI.reshape(heads * tokens, -1), jnp.full(heads, tokens, jnp.int32))
     return result.reshape(heads, tokens, -1).swapaxes(0, 1)
 
 

@@ -24,6 +24,10 @@ def choose_backend(name: str, mesh: Mesh | None, *, exact: bool = False) -> Back
     """
     if name not in _NAMES:
         raise ConfigError(f"`backend` must be {', '.join(_NAMES[:-1])} or xla, not {name!r}.")
+    return _named(name, mesh, exact)
+
+
+def _named(name: str, mesh: Mesh | None, exact: bool) -> Backend:
     device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
     wanted = device.platform if name == "auto" else name
     if wanted not in ("cpu", "gpu", "tpu"):
