@@ -1,10 +1,10 @@
 """Text files as people save them."""
 
-import codecs
 import os
 from pathlib import Path
 
 from weight_mapping.errors import ConfigError
+from weight_mapping.files import decode_text
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -24,16 +24,10 @@ def read_text(path: str | os.PathLike[str], limit: int) -> str:
 
 
 def decode(data: bytes, limit: int, name: object) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. Lines end in LF."""
+    """Text in any of Unicode's encodings. Lines end in LF."""
     if len(data) > limit:
         raise ConfigError(f"{name} is larger than the limit of {limit:,} bytes.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ConfigError(
-            f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8."
-        ) from None
+    text = decode_text(data, name, ConfigError)
     if "\0" in text:
         raise ConfigError(f"{name} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

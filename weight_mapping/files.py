@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
-from weight_mapping.errors import CheckpointError, ConfigError
+from weight_mapping.errors import CheckpointError, ConfigError, Error
 
 MAX_JSON_BYTES = 100_000_000
 _LFS_POINTER = b"version https://git-lfs"
@@ -48,9 +48,20 @@ def refuse_pointer(path: Path, start: bytes) -> None:
         )
 
 
+def decode_text(data: bytes, where: object, error_type: type[Error] = CheckpointError) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise error_type(
+            f"{where} is not {error.encoding.upper()} text: {error.reason} at byte {error.start}. "
+            "Save it as UTF-8."
+        ) from None
+
+
 def parse_json(data: bytes, where: object) -> dict[str, Any]:
     try:
-        value = json.loads(data)
+        value = json.loads(decode_text(data, where))
     except RecursionError:
         raise CheckpointError(f"{where} is nested too deeply to be read as JSON.") from None
     except ValueError as error:

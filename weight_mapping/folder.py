@@ -1,16 +1,14 @@
 """A Hugging Face folder: which of its files matter, and the tensors in them."""
 
-import codecs
-import json
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from weight_mapping import arrays, parallel, safetensors
+from weight_mapping import arrays, parallel, pickled, safetensors
 from weight_mapping.errors import CheckpointError
-from weight_mapping.files import is_local, read_json
+from weight_mapping.files import decode_text, is_local, read_json
 from weight_mapping.tensor import Tensor
 
 CONFIG = "config.json"
@@ -19,50 +17,73 @@ INDEX = "model.safetensors.index.json"
 UNFINISHED = ".unfinished"
 """The subfolder in which a checkpoint is written until it is whole."""
 
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+INDEXES = (INDEX, PICKLED[1])
+TEMPLATES = "additional_chat_templates"
+"""The subfolder of a tokenizer's named chat templates."""
+
+TOKENIZERS = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"),
+    *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
+)
 """A folder with a tokenizer has one of these."""
-READ_BY_LOADERS = (
+_READ_BY_LOADERS = (
     *(CONFIG, "generation_config.json", "quantize_config.json", "chat_template.jinja", "chat_template.json"),
     *(*TOKENIZERS, "tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.*.json", "tokenizer.model.v*", "*.tiktoken", "*.spm", "bpe.codes"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 _TERMS = ("LICENSE*", "NOTICE*", "USE_POLICY*")
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_TEXT = (".json", ".jinja", ".txt")
+
+
+def is_read_by_loaders(name: str) -> bool:
+    """Whether this path within a folder is a config, or a file of the tokenizer or of a processor."""
+    parent, _, file = name.rpartition("/")
+    patterns = {"": _READ_BY_LOADERS, TEMPLATES: ("*.jinja",)}.get(parent, ())
+    return not file.startswith(".") and any(fnmatchcase(file, pattern) for pattern in patterns)
 
 
 def is_companion(name: str) -> bool:
     """Whether this is one of the small files that go with the weights: configs, tokenizer, licence."""
-    return name in READ_BY_LOADERS or ("/" not in name and any(fnmatchcase(name, p) for p in _TERMS))
+    return is_read_by_loaders(name) or ("/" not in name and any(fnmatchcase(name, p) for p in _TERMS))
+
+
+def companion_names(folder: Path) -> list[str]:
+    named = file_names(folder / TEMPLATES) if (folder / TEMPLATES).is_dir() else []
+    return list(filter(is_companion, [*file_names(folder), *(f"{TEMPLATES}/{name}" for name in named)]))
 
 
 def companions(folder: Path) -> dict[str, bytes]:
-    """Their contents. Those saved with a byte-order mark become the plain UTF-8 that transformers reads."""
-    try:
-        files = {name: (folder / name).read_bytes() for name in file_names(folder) if is_companion(name)}
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {error.filename or folder}: {error.strerror or error}.") from None
-    for name, data in files.items():
-        if name in READ_BY_LOADERS and data.startswith(_BYTE_ORDER_MARKS):
-            files[name] = data.decode(json.detect_encoding(data), "replace").encode()
-    return files
+    """Their contents. The text that loaders read becomes plain UTF-8, as transformers needs it."""
+    return _as_utf8(_stored_companions(folder), folder)
 
 
 @contextmanager
 def for_transformers(folder: Path) -> Iterator[Path]:
     """The folder, or a copy of its companions if transformers would not read them: it knows no buckets."""
-
-    def is_marked(file: Path) -> bool:
-        with file.open("rb") as stream:
-            return stream.read(3).startswith(_BYTE_ORDER_MARKS)
-
-    files = (folder / name for name in READ_BY_LOADERS)
-    if is_local(folder) and not any(file.is_file() and is_marked(file) for file in files):
+    stored = _stored_companions(folder)
+    files = _as_utf8(stored, folder)
+    if is_local(folder) and files == stored:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
-        for name, data in companions(folder).items():
+        for name, data in files.items():
+            Path(copy, name).parent.mkdir(exist_ok=True)
             Path(copy, name).write_bytes(data)
         yield Path(copy)
+
+
+def _stored_companions(folder: Path) -> dict[str, bytes]:
+    try:
+        return {name: (folder / name).read_bytes() for name in companion_names(folder)}
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename or folder}: {error.strerror or error}.") from None
+
+
+def _as_utf8(files: Mapping[str, bytes], folder: Path) -> dict[str, bytes]:
+    texts = [name for name in files if is_read_by_loaders(name) and name.endswith(_TEXT)]
+    return {**files, **{name: decode_text(files[name], folder / name).encode() for name in texts}}
 
 
 def file_names(folder: Path) -> list[str]:
@@ -99,18 +120,23 @@ def entry_file(names: Collection[str], where: object) -> str:
     for name in (SINGLE, INDEX):
         if name in names:
             return name
-    if len(found) == 1 and "-of-" not in found[0]:
+    if len(found) == 1 and "-of-" not in found[0] and not found[0].startswith("adapter_model"):
         return found[0]
+    for name in PICKLED:
+        if name in names:
+            return name
     if found:
         raise CheckpointError(f"{where} has {found[0]} but no {INDEX} to list the shards. Download that too.")
     if any(name.endswith(".gguf") for name in names):
         raise CheckpointError(
             f"{where} has only GGUF weights, which are not supported. Use the original model."
         )
-    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+    if any(fnmatchcase(name, "pytorch_model-*-of-*.bin") for name in names):
+        raise CheckpointError(f"{where} has no {PICKLED[1]} to list its shards. Download that too.")
+    if others := [name for name in names if name.endswith((".pt", ".pth")) and "/" not in name]:
         raise CheckpointError(
-            f"{where} has only pickled PyTorch weights (.bin), which can run code and are not read. "
-            "Load it with transformers and call save_pretrained, which writes safetensors."
+            f"{where} has {others[0]}, but no weights under transformers' names, {SINGLE} or {PICKLED[0]}. "
+            "Load it with transformers and call save_pretrained."
         )
     raise CheckpointError(
         f'{where} has no {SINGLE} or {INDEX}. Download the weights, or pass weights="random".'
@@ -133,9 +159,10 @@ def read_index(path: Path) -> dict[str, str]:
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Every tensor of a folder, lazily. Only headers are read."""
     entry = entry_file(file_names(folder), folder)
-    if entry != INDEX:
-        return safetensors.read_file(folder / entry)
-    index = read_index(folder / INDEX)
+    read_file = pickled.read_file if entry in PICKLED else safetensors.read_file
+    if entry not in INDEXES:
+        return read_file(folder / entry)
+    index = read_index(folder / entry)
     shards = sorted(set(index.values()))
     if absent := [name for name in shards if not (folder / name).exists()]:
         raise CheckpointError(
@@ -143,7 +170,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
             f"{', '.join(absent[:3])}{' ...' if absent[3:] else ''}. Finish the download."
         )
     tensors: dict[str, Tensor] = {}
-    headers = parallel.ahead(safetensors.read_file, (folder / shard for shard in shards))
+    headers = parallel.ahead(read_file, (folder / shard for shard in shards))
     for shard, found in zip(shards, headers, strict=True):
         tensors |= {name: tensor for name, tensor in found.items() if index.get(name, shard) == shard}
     for name, shard in index.items():

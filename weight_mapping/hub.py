@@ -1,16 +1,13 @@
-"""Finding a source: a folder, or a hub id whose files are fetched once."""
+"""Finding a source: a folder, or a hub id whose files are kept in the hub's cache."""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from weight_mapping import folder, safetensors
+from weight_mapping import downloads, folder, safetensors
 from weight_mapping.arrays import Absent
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.files import as_path
-from weight_mapping.folder import TOKENIZERS
 from weight_mapping.tensor import Tensor
 
 Source = str | os.PathLike[str]
@@ -49,18 +46,24 @@ def has_weights(path: Path) -> bool:
     """Whether a folder has all of its weight files."""
     try:
         entry = folder.entry_file(folder.file_names(path), path)
-        shards = set(folder.read_index(path / entry).values()) if entry == folder.INDEX else {entry}
+        shards = set(folder.read_index(path / entry).values()) if entry in folder.INDEXES else {entry}
     except CheckpointError:
         return False
     return all((path / name).exists() for name in shards)
 
 
-def remote_tensors(repo: str, revision: str | None = None) -> dict[str, Tensor]:
-    """The names, shapes and dtypes of a hub model's tensors, from range requests for the headers."""
+def remote_tensors(repo: str, revision: str | None = None) -> dict[str, Tensor] | None:
+    """The names, shapes and dtypes of a hub model's tensors, from range requests for the headers.
+
+    Pickled weights have no such header, and give None.
+    """
     import huggingface_hub
 
-    with _explained(repo, revision):
-        files = huggingface_hub.get_safetensors_metadata(repo, revision=revision).files_metadata
+    if folder.entry_file(downloads.listing(repo, revision).sizes, repo) in folder.PICKLED:
+        return None
+    files = downloads.request(
+        repo, revision, lambda: huggingface_hub.get_safetensors_metadata(repo, revision=revision)
+    ).files_metadata
     return {
         name: Absent(tuple(info.shape), safetensors.dtype_named(info.dtype, name))
         for file in files.values()
@@ -68,92 +71,15 @@ def remote_tensors(repo: str, revision: str | None = None) -> dict[str, Tensor]:
     }
 
 
-def remote_files(repo: str, revision: str | None) -> list[str]:
-    import huggingface_hub
-
-    with _explained(repo, revision):
-        files = huggingface_hub.model_info(repo, revision=revision, timeout=10).siblings
-    return [file.rfilename for file in files or ()]
-
-
-def download(repo: str, name: str, revision: str | None) -> Path:
-    """One file, into the hub's cache."""
-    import huggingface_hub
-
-    with _explained(repo, revision):
-        return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
-
-
-class _Unreachable(CheckpointError):
-    """The hub gave no answer."""
-
-
 def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
-    import huggingface_hub
+    def choose(files: downloads.Listing) -> list[str]:
+        if folder.CONFIG not in files.sizes:
+            raise folder.no_config(files.sizes, repo)
+        wanted = [name for name in files.sizes if folder.is_companion(name)]
+        if not weights:
+            return wanted
+        entry = folder.entry_file(files.sizes, repo)
+        shards = folder.read_index(files.get(entry)).values() if entry in folder.INDEXES else [entry]
+        return [*wanted, *sorted(set(shards))]
 
-    with _explained(repo, revision):
-        config = huggingface_hub.try_to_load_from_cache(repo, folder.CONFIG, revision=revision)
-    cached = Path(config).parent if isinstance(config, str) else None
-    if cached and weights and not has_weights(cached):
-        cached = None
-    # Another program may have cached the weights alone. The cache also records files that do not exist.
-    if cached and any(huggingface_hub.try_to_load_from_cache(repo, n, revision=revision) for n in TOKENIZERS):
-        return cached
-    try:
-        with _explained(repo, revision):
-            return _download(repo, revision, weights)
-    except _Unreachable:
-        if cached:
-            return cached
-        raise
-
-
-def _download(repo: str, revision: str | None, weights: bool) -> Path:
-    import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError
-
-    names = remote_files(repo, revision)
-    if folder.CONFIG not in names:
-        raise folder.no_config(names, repo)
-    entry = [folder.entry_file(names, repo)] if weights else []
-    # One file first, so that a refusal comes before any progress bar.
-    path = download(repo, folder.CONFIG, revision).parent
-    if not any(name in names for name in TOKENIZERS):
-        with suppress(EntryNotFoundError):  # The cache notes the absence, so that no later load asks.
-            huggingface_hub.hf_hub_download(repo, TOKENIZERS[0], revision=revision)
-    wanted = [name for name in names if folder.is_companion(name)]
-    if entry == [folder.INDEX]:
-        entry = sorted(set(folder.read_index(download(repo, folder.INDEX, revision)).values()))
-    # The tokenizer comes after the other small files and the weights last, as each marks a step complete.
-    for step in ([n for n in wanted if n not in TOKENIZERS], [n for n in wanted if n in TOKENIZERS], entry):
-        if absent := [name for name in step if not (path / name).exists()]:
-            huggingface_hub.snapshot_download(repo, revision=path.name, allow_patterns=absent)
-    return path
-
-
-@contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except errors.GatedRepoError:
-        raise CheckpointError(
-            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then run `hf auth login` "
-            "or set HF_TOKEN."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise CheckpointError(f"{repo} has no revision {revision!r}. Give a branch, tag or commit.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise CheckpointError(
-            f"{repo} is neither a folder here nor a model on the Hugging Face hub. Check the spelling; for a "
-            "private model, run `hf auth login` or set HF_TOKEN."
-        ) from None
-    except Exception as error:  # The hub's HTTP client, and so the type of its errors, varies by release.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise _Unreachable(
-            f"{repo} is not a folder here, and it could not be fetched from the Hugging Face hub: {reason}. "
-            "Check the name, the network and the free disk space."
-        ) from error
+    return downloads.snapshot(repo, revision, folder.CONFIG, choose, has_weights, weights=weights)

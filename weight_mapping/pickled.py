@@ -9,7 +9,7 @@ import pickletools
 import struct
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,7 +20,7 @@ from weight_mapping.files import file_size, refuse_pointer
 from weight_mapping.safetensors import DTYPES, FileTensor
 from weight_mapping.tensor import Index, Tensor, whole
 
-MAX_PICKLE_BYTES = 1 << 20
+MAX_PICKLE_BYTES = 8 << 20
 _MAX_RANK = 16
 _STORAGES = {
     f"torch {name}Storage": DTYPES[code]
@@ -29,6 +29,14 @@ _STORAGES = {
         **{"Long": "I64", "Int": "I32", "Short": "I16", "Char": "I8", "Byte": "U8"},
     }.items()
 }
+_UNTYPED = "torch.storage UntypedStorage"
+_NARROW = {
+    "torch float8_e4m3fn": DTYPES["F8_E4M3"],
+    "torch float8_e5m2": DTYPES["F8_E5M2"],
+    "torch float8_e8m0fnu": DTYPES["F8_E8M0"],
+}
+"""The dtypes that have no kind of storage. A tensor of one names it, and lies in untyped bytes."""
+_NARROW_TENSOR = "torch._utils _rebuild_tensor_v3"
 _DICT = "collections OrderedDict"
 _TENSOR, _PARAMETER = "torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_parameter"
 _LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE")
@@ -149,7 +157,7 @@ def _run(program: bytes, storage: Callable[[str, np.dtype], FileTensor]) -> Any:
             case "BINPERSID":
                 match stack.pop():
                     case ("storage", _Global(kind), str(key), _, _):
-                        stack.append(storage(key, _STORAGES[kind]))
+                        stack.append(storage(key, DTYPES["U8"] if kind == _UNTYPED else _STORAGES[kind]))
                     case _:
                         raise _Refused("an unknown kind of storage")
             case "REDUCE":
@@ -163,7 +171,7 @@ def _run(program: bytes, storage: Callable[[str, np.dtype], FileTensor]) -> Any:
 
 def _global(words: list[Any]) -> _Global:
     name = " ".join(word for word in words if isinstance(word, str))
-    if name not in (_DICT, _TENSOR, _PARAMETER, *_STORAGES):
+    if name not in (_DICT, _TENSOR, _PARAMETER, _NARROW_TENSOR, _UNTYPED, *_STORAGES, *_NARROW):
         raise _Refused(f"a reference to {name.replace(' ', '.')!r}")
     return _Global(name)
 
@@ -178,6 +186,11 @@ def _call(call: list[Any]) -> Any:
             name == _TENSOR
         ):
             return _view(data, start, shape, steps)
+        case [
+            _Global(name),
+            (FileTensor(shape=(_,)) as data, start, tuple(shape), tuple(steps), _, _, _Global(kind)),
+        ] if name == _NARROW_TENSOR:
+            return _view(replace(data, dtype=_NARROW[kind]), start, shape, steps)
     raise _Refused("a call that makes no tensor")
 
 

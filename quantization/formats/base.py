@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -104,7 +104,10 @@ class Format(ABC):
     method: ClassVar[str]
     activations: Activations | None = None
     """How the inputs of the layers with int8 codes are quantized."""
-    _UNUSED = (".input_scale", ".input_zero_point", ".output_scale", ".k_scale", ".v_scale", ".kv_scale")
+    _UNUSED = (
+        *(".input_scale", ".input_zero_point", ".output_scale", ".activation_scale", "_activation_scale"),
+        *(".k_scale", ".v_scale", ".kv_scale"),
+    )
 
     @abstractmethod
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -130,8 +133,8 @@ class Format(ABC):
                 raise CheckpointError(f"{name} is {tensor.dtype}, but its {self.method} scales are missing.")
         return {**source.left, **decoded}, source.extras
 
-    def encode(self, weights: Mapping[str, Weight]) -> dict[str, Tensor]:
-        """The inverse of `decode`, bit for bit. Nothing is read."""
+    def encode(self, weights: Mapping[str, Weight], extras: Collection[str] = ()) -> dict[str, Tensor]:
+        """The inverse of `decode`, bit for bit once the `extras` are laid over it. Nothing is read."""
         stored: dict[str, Any] = {}
         for name, weight in weights.items():
             stored |= self._encode(name, weight) if isinstance(weight, Stored) else {name: weight}

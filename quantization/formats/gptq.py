@@ -23,7 +23,8 @@ class GPTQ(Format):
         self._choice(settings, "is_marlin_format", False)
         if settings.get("dynamic"):
             raise ConfigError("gptq with per-module settings (`dynamic`) is not supported.")
-        self._zero_offset = 0 if "gptq_v2" in versions else 1  # The first version stores zero minus one.
+        # The first version subtracts a 1 in every field from each packed word of zero points, with borrow.
+        self._zero_offset = 0 if "gptq_v2" in versions else (2**32 - 1) // (2**self._bits - 1)
         group = self._size(settings.get("group_size", 128), "group_size")
         ordered = bool(settings.get("desc_act")) and group is not None
         self._layout = Layout(CODES[self._bits], columns=group, zero_point=True, ordered=ordered)
@@ -40,7 +41,7 @@ class GPTQ(Format):
         outputs, groups = layout.blocks(codes.shape)
         scale = source.take(module + ".scales", FLOATS, (groups, outputs))
         words = source.take(module + ".qzeros", WORDS, (groups, -(-outputs * bits // 32)))
-        zeros = signed(views.unpacked(words, bits, outputs), bits, self._zero_offset)
+        zeros = signed(views.unpacked(_plus(words, self._zero_offset), bits, outputs), bits)
         scale, zeros = (layout.spread(views.transposed(part), codes.shape) for part in (scale, zeros))
         order, index = None, module + ".g_idx"
         if layout.ordered or index in source.left:
@@ -54,6 +55,11 @@ class GPTQ(Format):
         zeros = views.transposed(layout.gather(weight.zero_point, weight.shape))
         return {
             module + ".qweight": views.transposed(views.packed(unsigned(codes), bits, np.int32)),
-            module + ".qzeros": views.packed(unsigned(zeros, self._zero_offset), bits, np.int32),
+            module + ".qzeros": _plus(views.packed(unsigned(zeros), bits, np.int32), -self._zero_offset),
             module + ".scales": views.transposed(layout.gather(weight.scale, weight.shape)),
         } | ({} if groups is None else {module + ".g_idx": groups})
+
+
+def _plus(words: Tensor, offset: int) -> Tensor:
+    """Add to whole words, which wrap around at 32 bits."""
+    return views.mapped(words, np.int32, lambda part: part.view(np.uint32) + np.uint32(offset % 2**32))

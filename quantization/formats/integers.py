@@ -16,17 +16,18 @@ CODES = {4: INT4, 8: INT8}
 BITS = {INT4: 4, INT8: 8}
 
 
-def signed(fields: Tensor, bits: int, plus: int = 0) -> Tensor:
-    """Unsigned fields plus `plus`, less `2**(bits - 1)`. Codes and zeros move alike, so `q - zero` stays."""
-    shift, mask = np.uint8(plus + (1 << bits - 1)), np.uint8((1 << bits) - 1)
-    return views.mapped(fields, CODES[bits], lambda part: (part + shift) & mask)
+def signed(fields: Tensor, bits: int) -> Tensor:
+    """Unsigned fields less `2**(bits - 1)`. Codes and zeros move alike, so `q - zero` stays."""
+    top_bit = np.uint8(1 << bits - 1)
+    return views.mapped(fields, CODES[bits], lambda part: part ^ top_bit)
 
 
-def unsigned(codes: Tensor, plus: int = 0) -> Tensor:
+def unsigned(codes: Tensor) -> Tensor:
     """The inverse of `signed`."""
     bits = BITS[codes.dtype]
-    shift, mask = np.uint8(plus + (1 << bits - 1)), np.uint8((1 << bits) - 1)
-    return views.mapped(codes, np.uint8, lambda part: (part.view(np.uint8) - shift) & mask)
+    top_bit = np.uint8(1 << bits - 1)
+    mask = np.uint8((1 << bits) - 1)
+    return views.mapped(codes, np.uint8, lambda part: (part.view(np.uint8) ^ top_bit) & mask)
 
 
 def sort_inputs(codes: Tensor, groups: Tensor, layout: Layout, name: str) -> tuple[Tensor, Tensor | None]:

@@ -185,7 +185,7 @@ def test_a_hub_model_is_loaded_and_an_unknown_one_is_refused_before_its_download
         assert not differences(state_of(load("org/known")), state_of(load(families.checkpoint("qwen2"))))
         server.requests.clear()
         load("org/known")
-        assert not server.requests
+        assert not downloaded(server)
 
 
 def test_two_loads_of_a_model_share_a_compilation():

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+E8M0 = ml_dtypes.float8_e8m0fnu
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 
 
@@ -54,6 +55,21 @@ def plain(rng, name, shape, *, block, codes=FP8, dtype=BF16, suffix="_scale", sc
     return stored, by_block(q, scale, rows, columns)
 
 
+def static_fp8(rng, name, shape):
+    """As transformers' own layer holds it without blocks."""
+    stored, values = plain(rng, name, shape, block=(None, None), dtype=np.float32, suffix="_scale_inv")
+    stored[name + "_scale_inv"] = stored[name + "_scale_inv"].reshape(())
+    return stored | {name.replace(".weight", ".activation_scale"): np.array(0.5, np.float32)}, values
+
+
+def power_fp8(rng, name, shape, *, dtype):
+    """Each scale is one byte, which stands for two to the power of that byte less 127."""
+    q = rng.normal(0, 74, shape).clip(-448, 448).astype(FP8)
+    exponents = rng.integers(116, 119, (-(-shape[0] // 32), -(-shape[1] // 32)), np.uint8)
+    values = by_block(q, 2.0 ** (exponents.astype(int) - 127), 32, 32)
+    return {name: q, name + "_scale_inv": exponents.view(dtype)}, values
+
+
 def mxfp4(rng, name, shape):
     experts, inputs, outputs = shape
     blocks = rng.integers(0, 256, (experts, outputs, inputs // 32, 16), np.uint8)
@@ -87,7 +103,8 @@ def awq(rng, name, shape, *, group):
 
 def gptq(rng, name, shape, *, bits, group, shuffle=False, minus=1):
     q, zero, scale, groups = integers(rng, shape, bits, group, shuffle)
-    zeros = words((zero.T - minus) % 2**bits, bits)
+    ones = {4: 0x11111111, 8: 0x01010101}[bits]
+    zeros = (words(zero.T, bits).astype(np.int64) - minus * ones).astype(np.int32)
     stored = {"qweight": words(q, bits).T, "qzeros": zeros, "scales": scale.T, "g_idx": groups}
     return {name.removesuffix("weight") + k: v for k, v in stored.items()}, by_group(q, zero, scale, groups)
 
@@ -131,6 +148,9 @@ FORMATS = {
     "fp8-24x32-bf16": (fp8_config([24, 32]), partial(inverse, block=(24, 32))),
     "fp8-1x512": (fp8_config([1, 512]), partial(inverse, block=(1, 512), dtype=np.float32)),
     "fp8-tensor": (fp8_config(None), partial(plain, block=(None, None), dtype=np.float32, scalar=())),
+    "fp8-transformers-static": (fp8_config(None) | {"activation_scheme": "static"}, static_fp8),
+    "fp8-ue8m0": (fp8_config([32, 32]) | {"scale_fmt": "ue8m0"}, partial(power_fp8, dtype=E8M0)),
+    "fp8-ue8m0-bytes": (fp8_config([32, 32]) | {"scale_fmt": "ue8m0"}, partial(power_fp8, dtype=np.uint8)),
     "mxfp4": ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, mxfp4),
     "awq": (
         {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True},

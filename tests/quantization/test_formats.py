@@ -54,7 +54,7 @@ def test_any_slice_encodes_back_bit_for_bit(kind):
     tensors, extras = decode(settings, stored)
     # As after a conversion: only the parts survive, with no link to the source.
     parts = {key: InMemory(materialize(part)) for key, part in tensors[name].parts.items()}
-    encoded = find(settings).encode({name: Stored(**parts)})
+    encoded = find(settings).encode({name: Stored(**parts)}, extras)
     assert set(encoded | extras) == set(stored)
     rng = np.random.default_rng(1)
     for key, tensor in (extras | encoded).items():
@@ -102,6 +102,19 @@ def test_symmetric_gptq_stores_seven_and_means_eight():
         "m.scales": np.ones((1, 8), "f2"),
     }
     assert values_of(decode(gptq_config(4, 32), stored)[0]["m.weight"])[0, :8].tolist() == list(range(-8, 0))
+
+
+@pytest.mark.parametrize(("bits", "word"), [(4, 0x777776F7), (8, 0x7F7EFF7F)])
+def test_the_first_gptq_version_borrows_across_zero_points(bits, word):
+    """The word is that of the zero points `[middle, 0, middle, ...]`, less a 1 in every field."""
+    count, middle = 32 // bits, 2 ** (bits - 1)
+    stored = {
+        "m.qweight": np.zeros((32 // count, count), np.int32),
+        "m.qzeros": np.array([[word]], np.int32),
+        "m.scales": np.ones((1, count), "f2"),
+    }
+    values = values_of(decode(gptq_config(bits, 32), stored)[0]["m.weight"])
+    assert (-values[:, 0]).tolist() == [middle, 0, *[middle] * (count - 2)]
 
 
 def test_mxfp4_agrees_with_transformers():

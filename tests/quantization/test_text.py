@@ -8,7 +8,7 @@ from tpu_models.cli.prompt_files import read_stdin
 from weight_mapping.errors import ConfigError
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_file_and_stdin_are_read_as_windows_saves_them(encoding, tmp_path, monkeypatch):
     data = "é\r\nb".encode(encoding)
     (tmp_path / "text").write_bytes(data)
@@ -18,7 +18,7 @@ def test_a_file_and_stdin_are_read_as_windows_saves_them(encoding, tmp_path, mon
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"caf\xe9", "not UTF-8 or UTF-16"), (b"a\0b\0", "NUL"), (b"x" * 10, "limit of 9 bytes")],
+    [(b"caf\xe9", "text is not UTF-8 text.*at byte 3"), (b"ab\0\0c", "NUL"), (b"x" * 10, "limit of 9 bytes")],
 )
 def test_other_contents_are_refused(data, message, tmp_path):
     (tmp_path / "text").write_bytes(data)

@@ -126,7 +126,7 @@ def test_an_adapter_comes_from_the_hub_once(tmp_path):
     ) as server:
         assert read_adapter("org/lora", shapes).keys() == shapes.keys() and downloaded(server) == files.keys()
         server.requests.clear()
-        assert read_adapter("org/lora", shapes) and not server.requests
+        assert read_adapter("org/lora", shapes) and not downloaded(server)
         with pytest.raises(tm.Error, match="no adapter_config"):
             read_adapter("org/model", shapes)
 

@@ -21,9 +21,11 @@ class Handler(BaseHTTPRequestHandler):
             r"(/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)(?:/(.*))?)?", path
         ).groups()
         files = self.server.repos.get(repo)
+        if refusal := self.server.refuse(self.command, path):
+            return self.answer(refusal[0], b"{}", refusal[1])
         if files is None:
             return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        if revision not in (None, "main", COMMIT):
+        if revision not in (None, "main", self.server.commit):
             return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         if api and action == "tree":
             listing = [
@@ -31,7 +33,11 @@ class Handler(BaseHTTPRequestHandler):
             ]
             return self.answer(200, json.dumps(listing).encode())
         if api:
-            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            info = {
+                "id": repo,
+                "sha": self.server.commit,
+                "siblings": [{"rfilename": name} for name in files],
+            }
             return self.answer(200, json.dumps(info).encode())
         if repo.endswith("/gated"):
             return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
@@ -46,7 +52,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body, headers=()):
         self.send_response(status)
-        for key, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **dict(headers)}.items():
+        for key, value in {
+            "Content-Length": len(body),
+            "X-Repo-Commit": self.server.commit,
+            **dict(headers),
+        }.items():
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
@@ -67,6 +77,7 @@ def serving(repos, cache):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, pytest.MonkeyPatch.context() as patch:
         server.repos, server.requests = repos, []
+        server.commit, server.refuse = COMMIT, lambda method, path: None
         url = f"http://127.0.0.1:{server.server_port}"
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setattr(constants, "ENDPOINT", url)

@@ -114,7 +114,7 @@ def test_any_change_to_a_header_is_read_or_refused_cleanly(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("pytorch_model.bin", "pickled"), ("m.gguf", "GGUF"), ("x", "random")]
+    ("name", "message"), [("model.pth", "save_pretrained"), ("m.gguf", "GGUF"), ("x", "random")]
 )
 def test_a_folder_without_safetensors_is_explained(tmp_path, name, message):
     (tmp_path / name).touch()

@@ -58,13 +58,19 @@ def _open(path: Path, source: hub.Source, revision: str | None) -> tuple[str, Op
     models.find(config)  # An unknown architecture matters more than any fault in its weights.
     if orbax.holds(path):
         return "orbax", orbax.read(path, config, "auto")
+    names = folder.file_names(path)
     if hub.is_hub_id(source) and not hub.has_weights(path):
         stored = hub.remote_tensors(str(source), revision)
-    elif any(name.endswith((".safetensors", ".bin", ".gguf")) for name in folder.file_names(path)):
+        kind = "pickled, and not downloaded" if stored is None else "safetensors"
+    elif any(name.endswith((".safetensors", ".bin", ".gguf")) for name in names):
         stored = folder.read_tensors(path)
+        kind = "pickled" if folder.entry_file(names, path) in folder.PICKLED else "safetensors"
     else:
-        return "no weights; these are the tensors that the config calls for", synthetic.make(config, "auto")
-    return "safetensors", huggingface.read(config, stored, "auto", compare=False)
+        stored = None
+        kind = "no weights"
+    if stored is None:
+        return f"{kind}; these are the tensors that the config calls for", synthetic.make(config, "auto")
+    return kind, huggingface.read(config, stored, "auto", compare=False)
 
 
 def _mapped(opened: Opened) -> _Found:
@@ -75,7 +81,7 @@ def _mapped(opened: Opened) -> _Found:
         tensors = huggingface.sources(link, opened.weights)
         if tied := {head: tensors[name] for head, name in dialect.tied.items() if name in tensors}:
             tensors = tied if dialect.head_only else tensors | tied
-        for name, tensor in (form.encode(tensors) if form else tensors).items():
+        for name, tensor in (form.encode(tensors, opened.extras) if form else tensors).items():
             if name not in opened.extras:
                 yield name, target, tensor
 

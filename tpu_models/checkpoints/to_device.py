@@ -13,11 +13,10 @@ from jax.sharding import Mesh
 from quantization.lazy import packed_bytes
 from quantization.tensor import QuantizedTensor, Stored, Weight, part_index
 from tpu_models import sharding
-from tpu_models.checkpoints import progress
 from tpu_models.checkpoints.checkpoint import Opened
 from tpu_models.checkpoints.variables import variables
 from tpu_models.layers.params import Spec
-from weight_mapping import arrays, parallel
+from weight_mapping import arrays, parallel, progress
 from weight_mapping.tensor import Index, Tensor, whole
 
 Place = Callable[[nnx.Module, nnx.Variable, Weight], Any]

@@ -10,11 +10,10 @@ from typing import Any
 
 import psutil
 
-from tpu_models.checkpoints import progress
 from tpu_models.checkpoints.checkpoint import Config, Opened
 from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.formats import huggingface, orbax
-from weight_mapping import arrays, folder, parallel, safetensors
+from weight_mapping import arrays, folder, parallel, progress, safetensors
 from weight_mapping.errors import ConfigError
 from weight_mapping.files import json_bytes, read_json, readable
 
@@ -141,5 +140,6 @@ def _counted(contents: Iterable[Any], advance: Callable[[int], None]) -> Iterato
 def _replaced(entry: Path) -> bool:
     """Whether this would be mistaken for a part of the new checkpoint."""
     name = entry.name
-    weights = name in (folder.SINGLE, folder.INDEX) or (name.endswith(".safetensors") and "-of-" in name)
-    return weights or name in folder.READ_BY_LOADERS or orbax.owns(entry)
+    shard = "-of-" in name and name.endswith((".safetensors", ".bin"))
+    weights = shard or name in (folder.SINGLE, folder.INDEX, *folder.PICKLED)
+    return weights or name == folder.TEMPLATES or folder.is_read_by_loaders(name) or orbax.owns(entry)

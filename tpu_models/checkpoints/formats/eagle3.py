@@ -1,7 +1,6 @@
 """Eagle3 drafts in their published dialects: the original, SpecForge's and AngelSlim's, and speculators."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,12 +12,11 @@ from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.fields import section
 from tpu_models.layers.params import Init
 from tpu_models.models.eagle3 import RULES, Eagle3, Eagle3Config, default_taps
-from weight_mapping import arrays, folder, hub, pickled
+from weight_mapping import arrays, folder, hub
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.planning import plan
 from weight_mapping.tensor import InMemory, Tensor
 
-_PICKLE = "pytorch_model.bin"
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _SHARED_KEYS = ("draft_vocab_size", "target_hidden_size", "norm_before_fc", "fc_norm", "norm_output", _TAPS)
 
@@ -28,9 +26,9 @@ def open_draft(source: hub.Source, target: CausalLM, *, revision: str | None = N
     path = hub.locate(source, revision, weights=False)
     values = folder.read_config(path)
     config = read_config(values, target, source)
-    if hub.is_hub_id(source) and not (hub.has_weights(path) or (path / _PICKLE).exists()):
-        _download(str(source), commit=path.name)
-    stored = {_canonical(name): tensor for name, tensor in _tensors(path).items()}
+    if hub.is_hub_id(source) and not hub.has_weights(path):
+        path = hub.locate(source, revision)
+    stored = {_canonical(name): tensor for name, tensor in folder.read_tensors(path).items()}
 
     embedding = "embed_tokens.weight" in stored
     head = "lm_head.weight" in stored or config.draft_vocab_size < config.vocab_size
@@ -101,23 +99,6 @@ def _flattened(values: Config, source: object) -> Config:
     if isinstance(taps := nested.get(_TAPS), list):  # SpecForge counts the outputs of layers.
         taps = [tap + 1 if type(tap) is int else tap for tap in taps]
     return values | {_TAPS: taps or values.get(_TAPS)}
-
-
-def _download(repo: str, commit: str) -> None:
-    """Safetensors where the repository has them, and else its pickle."""
-    if _is_pickled(hub.remote_files(repo, commit)):
-        hub.download(repo, _PICKLE, commit)
-    else:
-        hub.locate(repo, commit)
-
-
-def _is_pickled(names: list[str]) -> bool:
-    return _PICKLE in names and not any(name.endswith(".safetensors") for name in names)
-
-
-def _tensors(path: Path) -> dict[str, Tensor]:
-    is_pickled = _is_pickled(folder.file_names(path))
-    return pickled.read_file(path / _PICKLE) if is_pickled else folder.read_tensors(path)
 
 
 def _canonical(name: str) -> str:

@@ -22,18 +22,19 @@ from tpu_models.checkpoints.checkpoint import (
 )
 from tpu_models.checkpoints.quantized import quantize
 from tpu_models.checkpoints.variables import mapped_shapes
-from weight_mapping import Rule, arrays
+from weight_mapping import Ignore, Rule, arrays
 from weight_mapping.errors import CheckpointError
 from weight_mapping.planning import Link, Plan, Prefixes, plan, plan_export, prefixed
 from weight_mapping.rules import Relation
 from weight_mapping.tensor import Tensor
 
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+_SPARE_BIAS = Ignore(r".*\.bias", why="quantizers write a bias of zeros where the layer has none")
 _log = logging.getLogger("tpu_models")
 
 
 def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: bool = True) -> Opened:
-    """Map every tensor. No values are read, except to `compare` a tied model's head with its embedding."""
+    """Map every tensor. No values are read, except to `compare` a tied head and spare biases."""
     architecture, form = models.find(config), formats.find(config)
     tensors, extras = form.decode(stored) if form else (dict(stored), {})
     stored_dtype = main_dtype(tensors.values(), declared_dtype(config))
@@ -55,15 +56,26 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
             model = create(config, dtype, stored_dtype)
 
     found = {name: tensor.shape for name, tensor in tensors.items()}
-    mapping = plan(architecture.rules_for(model.config), mapped_shapes(model), found, options)
+    rules = (*architecture.rules_for(model.config), *([_SPARE_BIAS] if form else []))
+    mapping = plan(rules, mapped_shapes(model), found, options)
+    spare = {name: tensors[name] for name, why in mapping.ignored.items() if why == _SPARE_BIAS.why}
+    if compare:
+        _require_zero(spare)
+    extras |= spare
     weights: dict[str, Weight] = {}
     for link in mapping.links:
         weights.update(zip(link.targets, _through(link.load, link.sources, tensors), strict=True))
-    ignored: dict[str, Any] = {name: tensors[name] for name in mapping.ignored}
+    ignored: dict[str, Any] = {name: tensors[name] for name in mapping.ignored if name not in spare}
     like = {link.sources[0]: link.shape for link in mapping.links}
     dialect = Dialect(mapping.prefixes, like, tied, head_only)
     return Opened(
-        config, model, weights, stored_dtype, dialect, form.encode(ignored) if form else ignored, extras
+        config,
+        model,
+        weights,
+        stored_dtype,
+        dialect,
+        form.encode(ignored, extras) if form else ignored,
+        extras,
     )
 
 
@@ -77,7 +89,9 @@ def export(opened: Opened) -> tuple[Config, dict[str, Tensor]]:
     for head, embedding in dialect.tied.items():
         tensors[head] = tensors.pop(embedding) if dialect.head_only else tensors[embedding]
     if keeps_format:
-        return config, (form.encode(tensors) if form else tensors) | opened.ignored | opened.extras
+        return config, (
+            form.encode(tensors, opened.extras) if form else tensors
+        ) | opened.ignored | opened.extras
     modules = {name.rpartition(".")[0] for name in opened.ignored}
     extras = {name: each for name, each in opened.extras.items() if name.rpartition(".")[0] in modules}
     ignored = form.decode(opened.ignored | extras)[0] if form else opened.ignored
@@ -106,6 +120,15 @@ def usual_dialect(config: Config) -> Dialect:
     return Dialect(
         max(options, key=lambda option: len(option[""])) if "text_config" in config else options[0]
     )
+
+
+def _require_zero(biases: Mapping[str, Any]) -> None:
+    for name, bias in biases.items():
+        if arrays.materialize(bias).any():
+            raise CheckpointError(
+                f"{name} is not zero, but the config gives that layer no bias. Check that config.json and "
+                "the weights come from the same model."
+            )
 
 
 def _head_names(tensors: Mapping[str, Weight], options: Sequence[Prefixes]) -> tuple[str, str] | None:

@@ -18,7 +18,7 @@ from tpu_models.checkpoints.checkpoint import Origin
 from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.variables import modules
 from tpu_models.layers.linear import Linear
-from weight_mapping import arrays, hub, pickled, safetensors
+from weight_mapping import arrays, downloads, hub, pickled, safetensors
 from weight_mapping.errors import CheckpointError
 from weight_mapping.files import as_path, json_bytes, read_json
 from weight_mapping.planning import fold, prefixed
@@ -144,19 +144,15 @@ def _locate(source: hub.Source) -> Path:
 
 
 def _fetch(repo: str) -> Path:
-    import huggingface_hub
+    def choose(files: downloads.Listing) -> list[str]:
+        if CONFIG not in files.sizes:
+            raise CheckpointError(f"{repo} has no {CONFIG}. Give the folder or hub id of an adapter.")
+        return [name for name in (WEIGHTS, PICKLED) if name in files.sizes][:1]
 
-    for name in (WEIGHTS, PICKLED):
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repo, name), str):
-            return Path(cached).parent
-    names = hub.remote_files(repo, None)
-    if CONFIG not in names:
-        raise CheckpointError(f"{repo} has no {CONFIG}. Give the folder or hub id of an adapter.")
-    folder = hub.download(repo, CONFIG, None).parent
-    hub.download(
-        repo, WEIGHTS if WEIGHTS in names else PICKLED, folder.name
-    )  # Last: it marks the rest complete.
-    return folder
+    def has_weights(folder: Path) -> bool:
+        return any((folder / name).exists() for name in (WEIGHTS, PICKLED))
+
+    return downloads.snapshot(repo, None, CONFIG, choose, has_weights)
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:

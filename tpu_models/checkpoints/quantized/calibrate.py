@@ -23,12 +23,13 @@ from quantization.lazy import Quantizing, decoded
 from quantization.report import summarize
 from quantization.spill import Spill
 from quantization.tensor import Stored, Weight, as_weight
-from tpu_models.checkpoints import progress, tokenizer
+from tpu_models.checkpoints import tokenizer
 from tpu_models.checkpoints.quantized import corpus, quantize
 from tpu_models.checkpoints.variables import variables
 from tpu_models.kernels.base import Packed
 from tpu_models.layers.linear import Embedding, Matrix
 from tpu_models.layers.passes import DensePass
+from weight_mapping import progress
 from weight_mapping.arrays import materialize
 from weight_mapping.errors import CheckpointError
 from weight_mapping.tensor import Tensor, whole

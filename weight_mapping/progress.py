@@ -9,7 +9,7 @@ from rich.console import Console
 
 
 @contextmanager
-def bar(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Gives a function that advances the bar, from any thread."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
