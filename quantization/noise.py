@@ -12,12 +12,13 @@ from quantization.tensor import INT4, INT8, Stored
 from weight_mapping.arrays import extent
 from weight_mapping.tensor import Index, Tensor
 
-_DEVIATION = 0.02
 _PERIOD = 1_000_003
 _SIGMAS = 3
 
 
-def random_weight(name: str, shape: tuple[int, ...], axis: int, layout: Layout) -> Stored:
+def random_weight(
+    name: str, shape: tuple[int, ...], axis: int, layout: Layout, deviation: float = 0.02
+) -> Stored:
     """Normal values, in the form that `layout` gives a matrix whose inputs lie along `axis`."""
     inputs, seed = shape[axis], np.uint64(zlib.crc32(name.encode()))
 
@@ -33,7 +34,9 @@ def random_weight(name: str, shape: tuple[int, ...], axis: int, layout: Layout) 
         return (*others[:axis], size, *others[axis + 1 :])
 
     groups = along_inputs(inputs // layout.group(inputs), shape)
-    step = 2.0 ** round(np.log2(_DEVIATION * _SIGMAS / RANGES[layout.codes][1]))
+    step = deviation * _SIGMAS / RANGES[layout.codes][1]
+    if step and layout.exponents:
+        step = 2.0 ** round(np.log2(step))
     per_input = along_inputs(inputs, (*shape[:-2], 1, 1))
     identity = np.arange(inputs, dtype=np.int32).reshape(along_inputs(inputs, (1,) * len(shape)))
     return Stored(

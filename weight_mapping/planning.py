@@ -1,6 +1,7 @@
 """Planning: from names and shapes alone, which tensors make which parameters."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,8 @@ Shapes = Mapping[str, Shape]
 Prefixes = Mapping[str, str]
 """From the start of a rule's name to what a checkpoint puts before it. The longest start counts."""
 
+MAX_TENSORS = 500_000
+"""The most that a model's rules may name. The largest published checkpoints have about 200,000."""
 _SHOWN = 8
 
 
@@ -140,7 +143,16 @@ def plan_export(
         return sum(prefixed(group.first_source(), option) in like for group in groups)
 
     chosen = max(prefixes, key=found)
-    candidates = [group.link(parameters, like, chosen) for group in groups]
+    sizes = [group.sizes(parameters, like, chosen) for group in groups]
+    stacks = (
+        math.prod(own[axis] for axis in g.relation.stacked) for g, own in zip(groups, sizes, strict=True)
+    )
+    if (count := sum(stacks)) > MAX_TENSORS:
+        raise ConfigError(
+            f"The config describes {count:,} tensors, which is over the limit of {MAX_TENSORS:,}. Check its "
+            "numbers of layers and experts."
+        )
+    candidates = [group.link(own, parameters, chosen) for group, own in zip(groups, sizes, strict=True)]
     links, placed = [], set[str]()
     for link in sorted(candidates, key=lambda link: not any(name in like for name in link.sources)):
         if placed.isdisjoint(link.targets) and all(name in parameters for name in link.targets):
@@ -178,13 +190,13 @@ class _Group:
     def first_source(self) -> str:
         return self._names(self.relation.source, self.relation.stacked, defaultdict(lambda: 1))[0]
 
-    def link(self, parameters: Shapes, like: Shapes, prefixes: Prefixes) -> Link:
-        relation, first = self.relation, self.first_source()
-        prefix = prefixed(first, prefixes).removesuffix(first)
+    def sizes(self, parameters: Shapes, like: Shapes, prefixes: Prefixes) -> Mapping[str, int]:
+        """Of each axis that the rule names."""
+        relation = self.relation
         name = next(iter(self.members))
         shape = tuple(parameters[name])
         if relation.sides is None:
-            return Link(relation, (prefix + first,), (name,), shape, {})
+            return {}
         left, right = relation.sides
         known = dict(relation.rule.sizes)
         known |= {
@@ -194,7 +206,9 @@ class _Group:
         }
         for axis in set(relation.split) - set(known):
             known[axis] = 1 + max(int(values[axis]) for values in self.members.values())
-        sizes = solve(known, (right, shape), (left, tuple(like.get(prefix + first, ()))))
+        sizes = solve(
+            known, (right, shape), (left, tuple(like.get(prefixed(self.first_source(), prefixes), ())))
+        )
         if unknown := [axis for axis in names_of(left + right) if axis not in sizes]:
             if like:
                 # The tensor that would tell is absent or of another rank, which `plan` goes on to report.
@@ -203,12 +217,21 @@ class _Group:
                 raise ConfigError(f"{relation.rule}: give `sizes` for all but one of {', '.join(unknown)}.")
         if any(tuple(parameters[member]) != shape_of(right, sizes) for member in self.members):
             raise ConfigError(f"{relation.rule} cannot give {name} its shape {list(shape)}.")
+        return sizes
+
+    def link(self, sizes: Mapping[str, int], parameters: Shapes, prefixes: Prefixes) -> Link:
+        relation = self.relation
+        first = self.first_source()
+        prefix = prefixed(first, prefixes).removesuffix(first)
+        if relation.sides is None:
+            name = next(iter(self.members))
+            return Link(relation, (prefix + first,), (name,), tuple(parameters[name]), {})
         sources = tuple(prefix + source for source in self._names(relation.source, relation.stacked, sizes))
         return Link(
             relation,
             sources,
             self._names(relation.target, relation.split, sizes),
-            shape_of(left, sizes),
+            shape_of(relation.sides[0], sizes),
             sizes,
         )
 

@@ -32,6 +32,8 @@ class Layout:
     """The groups of inputs are scattered (GPTQ's act-order)."""
     scale: np.dtype = BF16
     """The usual dtype of the scales. A file may have another."""
+    exponents: bool = False
+    """Every scale is a power of two."""
 
     def group(self, inputs: int) -> int:
         """Inputs per scale in memory, where groups are equal even if the last stored one is partial."""

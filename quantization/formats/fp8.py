@@ -23,11 +23,11 @@ class BlockFP8(Format):
         self._choice(settings, "activation_scheme", "dynamic", "static")
         block = settings.get("weight_block_size")
         rows, columns = (None, None) if block is None else self._block(block, "weight_block_size")
-        self._layout = Layout(FP8, rows, columns, scale=F32)
+        self._layout = Layout(FP8, rows, columns, scale=F32, exponents=settings.get("scale_fmt") == "ue8m0")
         # Despite its name, weight_scale_inv multiplies.
         self._suffix = "_scale" if block is None else "_scale_inv"
         # Scales that are powers of two may be stored as their exponents, and those as plain bytes.
-        self._exponents = (_E8M0, np.dtype(np.uint8)) if settings.get("scale_fmt") == "ue8m0" else (_E8M0,)
+        self._exponents = (_E8M0, np.dtype(np.uint8)) if self._layout.exponents else (_E8M0,)
         self._float = self._exempt(settings, "lm_head")
 
     def layout(self, name: str) -> Layout | None:

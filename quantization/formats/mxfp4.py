@@ -20,7 +20,11 @@ class MXFP4(Format):
         self._float = self._exempt(settings, "lm_head")
 
     def layout(self, name: str) -> Layout | None:
-        return Layout(FP4, columns=32) if ".experts." in name and not self._float.search(name) else None
+        return (
+            Layout(FP4, columns=32, exponents=True)
+            if ".experts." in name and not self._float.search(name)
+            else None
+        )
 
     def _decode(self, name: str, source: Source) -> tuple[str, Stored] | None:
         if not name.endswith("_blocks"):

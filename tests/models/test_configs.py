@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tpu_models as tm
+from tests.checkpoints.folders import variant
 from tests.families import (
     COMMON,
     FAMILIES,
@@ -21,6 +22,7 @@ from tests.families import (
     reference,
     reference_logits,
 )
+from tests.quantization.published import FORMATS
 from tpu_models import models
 from tpu_models.layers import Attention, Block, CausalLM, Chunked, DecoderConfig, Full, GatedMLP, Sliding
 from weight_mapping import Rule
@@ -70,6 +72,44 @@ def test_rope_in_every_spelling_equals_transformers(scaling):
         assert rope.amplitude == pytest.approx(expected[1])
 
 
+def test_dynamic_rope_equals_transformers_within_and_beyond_the_context(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 100.0}
+    theirs = make_reference("llama", {"rope_parameters": rope, "max_position_embeddings": 16})
+    theirs.save_pretrained(tmp_path)
+    model = tm.load(tmp_path)
+    for tokens in (random_tokens(2, 15), random_tokens(2, 40)):
+        np.testing.assert_allclose(forward(model, tokens), reference_logits(theirs, tokens), atol=1e-4)
+    with pytest.raises(tm.Error, match="context is 16"):  # Cached keys would go stale beyond it.
+        tm.LLM(model, max_model_len=17)
+
+
+@pytest.mark.parametrize("weights", ["checkpoint", "random"])
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("qwen3-moe", "num_local_experts"),
+        ("deepseek", "n_routed_experts"),
+        ("gpt-oss", "num_local_experts"),
+        ("llama4", "num_local_experts"),
+        ("llama", "num_hidden_layers"),
+        ("qwen2", "intermediate_size"),
+        ("deepseek", "n_shared_experts"),
+        ("qwen3", "head_dim"),
+    ],
+)
+def test_two_billion_of_anything_is_refused(family, key, weights, tmp_path):
+    with pytest.raises(tm.Error, match=r"over the limit|from 1 to 1024|misshapen|of memory"):
+        tm.load(variant(family, tmp_path, **{key: 2 * 10**9}), weights=weights)
+
+
+@pytest.mark.parametrize("format", [None, "fp8-128x128", "awq"])
+def test_random_weights_follow_the_initializer_range(format, tmp_path):
+    settings = {"quantization_config": FORMATS[format][0]} if format else {}
+    model = tm.load(variant("llama", tmp_path, initializer_range=0.3, **settings), weights="random")
+    assert np.std(np.float32(model.embed_tokens.weight[...])) == pytest.approx(0.3, rel=0.05)
+    assert np.std(model.layers[0].mlp.up_proj.merged()) == pytest.approx(0.3, rel=0.05)
+
+
 def test_deepseek_yarn_sharpens_the_softmax():
     yarn = YARN | {"factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
     assert build("deepseek_v3", rope_scaling=yarn).layers[0].self_attn.scale * math.sqrt(
@@ -104,7 +144,7 @@ def test_llama4_patterns():
     ("settings", "message"),
     [
         ({"model_type": "mamba"}, "Unknown architecture.*mamba.*LlamaForCausalLM.*register"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "spiral", "factor": 2}}, "'spiral' is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "`factor`"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "swoosh"}, "swoosh.*hidden_act"),

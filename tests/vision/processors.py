@@ -1,7 +1,7 @@
 """What transformers' processors return.
 
 Only Qwen's image processor runs without torchvision. The others' steps are spelled out here in plain torch
-and Pillow; test_processors.py holds our code against the real ones too, where torchvision is installed.
+and Pillow; test_processors.py holds our code against values recorded from the real ones too.
 """
 
 import numpy as np

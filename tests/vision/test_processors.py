@@ -6,14 +6,13 @@ import pytest
 
 import tpu_models as tm
 from tests.vision import processors, tiny
+from tests.vision.record_processors import FILE, SIZES, TILINGS, VIDEOS, sample
 from tests.vision.tiny import clip, picture
 from tpu_models.models.llama4 import vision as llama4_vision
 from tpu_models.models.llama4.processor import TileProcessor
 from tpu_models.models.qwen2_5_vl import vision as qwen2_5_vl_vision
 from tpu_models.models.qwen2_5_vl.processor import PatchProcessor
 
-SIZES = [(1, 1), (13, 700), (336, 336), (337, 336), (42, 70), (480, 640), (1500, 200), (1100, 1700)]
-SIZES += np.random.default_rng(0).integers(5, 900, (6, 2)).tolist()
 TOKENS = {"image": tiny.IDS["<|image_pad|>"], "video": tiny.IDS["<|video_pad|>"]}
 ROOM = 10**6
 
@@ -99,48 +98,33 @@ def test_llama_4s_tiles_equal_the_steps_of_its_processor():
         np.testing.assert_array_equal(tiles(ours, item), wanted)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"resize_to_max_canvas": True, "max_patches": 5}])
-def test_llama_4_equals_the_processor_that_needs_torchvision(options):
-    pytest.importorskip("torchvision")
-    from transformers import Llama4ImageProcessor, Llama4Processor
+@pytest.fixture(scope="module")
+def recorded():
+    with np.load(FILE) as file:
+        return dict(file)
 
-    ours, theirs = (
-        llama4(image_size=336, patch_size=14),
-        Llama4Processor(Llama4ImageProcessor(**options), tiny.tokenizer()),
-    )
-    for size in SIZES:
-        item = ours.read("image", picture(*size), options, ROOM)
-        wanted = theirs(
-            images=[picture(*size)], text="<|image|>", add_special_tokens=False, return_tensors="pt"
-        )
-        assert ours.expand(item) == wanted["input_ids"][0].tolist()
-        error = np.abs(tiles(ours, item) - wanted["pixel_values"].float().numpy())
+
+def error_against(recorded, name, ids, pixels):
+    assert ids == recorded[f"{name}.ids"].tolist()
+    assert list(pixels.shape) == recorded[f"{name}.shape"].tolist()
+    return np.abs(sample(pixels) - recorded[f"{name}.pixels"])
+
+
+@pytest.mark.parametrize("tiling", range(len(TILINGS)))
+def test_llama_4_equals_what_the_processor_of_transformers_gave(tiling, recorded):
+    ours = llama4(image_size=336, patch_size=14)
+    for number, size in enumerate(SIZES):
+        item = ours.read("image", picture(*size), TILINGS[tiling], ROOM)
+        error = error_against(recorded, f"llama4.{tiling}.{number}", ours.expand(item), tiles(ours, item))
         assert error.max() <= 2 / 127.5 and error.mean() < 1e-3  # Two levels of 255, from the resampling.
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("count", "size", "settings"),
-    [
-        (5, (90, 130), {}),
-        (2, (700, 1000), {}),
-        (50, (56, 84), {"do_sample_frames": True, "fps": 3, "min_pixels": 1}),
-        (8, (400, 400), {"cap_pixels_per_frame": True, "max_video_tokens": 200, "min_pixels": 1}),
-    ],
-)
-def test_qwens_video_equals_the_processor_that_needs_torchvision(count, size, settings, tmp_path):
-    pytest.importorskip("torchvision")
-    from transformers import Qwen2_5_VLProcessor, Qwen2VLImageProcessor, Qwen2VLVideoProcessor
-
-    theirs = Qwen2_5_VLProcessor(Qwen2VLImageProcessor(), tiny.tokenizer(), Qwen2VLVideoProcessor(**settings))
-    theirs.save_pretrained(tmp_path)
-    frames, metadata = clip(count, *size), {"fps": 12, "total_num_frames": count}
-    wanted = theirs(
-        videos=[frames], text="<|video_pad|>", video_metadata=[metadata], add_special_tokens=False
-    )
-    item = (ours := qwen(tmp_path)).read("video", (frames, metadata), {}, ROOM)
-    assert ours.expand(item) == list(wanted["input_ids"][0])
-    assert item.seconds == pytest.approx(float(wanted["second_per_grid_ts"][0]))
-    error = np.abs(patches(ours, item) - np.asarray(wanted["pixel_values_videos"]))
+@pytest.mark.parametrize("number", range(len(VIDEOS)))
+def test_qwens_video_equals_what_the_processor_of_transformers_gave(number, recorded, tmp_path):
+    count, size, _ = VIDEOS[number]
+    (tmp_path / "processor_config.json").write_bytes(recorded[f"qwen.{number}.config"].item())
+    ours = qwen(tmp_path)
+    item = ours.read("video", (clip(count, *size), {"fps": 12, "total_num_frames": count}), {}, ROOM)
+    assert item.seconds == pytest.approx(recorded[f"qwen.{number}.seconds"])
+    error = error_against(recorded, f"qwen.{number}", ours.expand(item), patches(ours, item))
     assert error.max() <= 2.01 / 255 / 0.26 and error.mean() < 1e-3

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import psutil
 import qwix
 from flax import nnx
 from jax.sharding import Mesh
@@ -17,6 +18,8 @@ from tpu_models.checkpoints.checkpoint import Opened
 from tpu_models.checkpoints.variables import variables
 from tpu_models.layers.params import Spec
 from weight_mapping import arrays, parallel, progress
+from weight_mapping.errors import ConfigError
+from weight_mapping.files import readable
 from weight_mapping.tensor import Index, Tensor, whole
 
 Place = Callable[[nnx.Module, nnx.Variable, Weight], Any]
@@ -34,6 +37,7 @@ def fill(opened: Opened, place: Place) -> Any:
 
     # The largest go first, while there is still room for what reading them takes.
     sizes = {path: packed_bytes(opened.weights[path]) for path in owners}
+    _require_memory(sum(sizes.values()))
     with progress.bar("Loading", sum(sizes.values())) as advance:
         for _ in parallel.ahead(read, sorted(owners, key=sizes.__getitem__, reverse=True)):
             pass
@@ -62,6 +66,18 @@ def abstract_on(value: Any, spec: Spec, mesh: Mesh | None) -> Any:
     if mesh is None:
         return value
     return jax.tree.map(lambda part: part.update(sharding=sharding.named(mesh, spec.axes, part.shape)), value)
+
+
+def _require_memory(size: int) -> None:
+    """Refuse a model that would not fit even if it were spread evenly over every device and host."""
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in jax.local_devices()]
+    host = psutil.virtual_memory().total + psutil.swap_memory().total
+    capacity = (sum(limits) + host) * jax.process_count()
+    if size > capacity:
+        raise ConfigError(
+            f"The model's weights take {readable(size)}, and there is {readable(capacity)} of memory in all. "
+            "Check the sizes in its config, load it with a quantization recipe, or use more devices."
+        )
 
 
 def _group_shape(weight: QuantizedTensor) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tpu_models.cache import Full, Reach
-from tpu_models.layers.fields import Positive, Size, read
+from tpu_models.layers.fields import NonNegative, Positive, Size, read
 from tpu_models.layers.rope import Rope, read_rope
 from weight_mapping.errors import ConfigError
 
@@ -29,6 +29,8 @@ class DecoderConfig:
     rms_norm_eps: Positive = 1e-6
     hidden_act: Activation = "silu"
     attention_bias: bool = False
+    attention_dropout: NonNegative = 0.0
+    """Never applied. Training warns if it is set."""
     tie_word_embeddings: bool = False
     is_causal: Literal[True] = True
     rope: Rope

@@ -1,7 +1,8 @@
 """The decoder: a stack of blocks between an embedding and a head."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,24 @@ from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.linear import Embedding, Linear
 from tpu_models.layers.norm import RMSNorm
 from tpu_models.layers.params import Init
-from tpu_models.layers.passes import DensePass, Pass
+from tpu_models.layers.passes import DensePass, Pass, RecordingPass
 from weight_mapping.errors import InputError
+
+Readout = str | Sequence[str] | Callable[[jax.Array, DensePass], Any]
+
+_NO_CACHE = "a call of the model keeps no cache. To generate, use `tpu_models.LLM`"
+_ADVICE = {
+    "use_cache": _NO_CACHE,
+    "past_key_values": _NO_CACHE,
+    "cache_position": _NO_CACHE,
+    "labels": "`tpu_models.loss` does",
+    "output_hidden_states": 'pass `readout="hidden"`, or a list of blocks such as `readout=["layers.0"]`',
+    "output_attentions": "`tpu_models.capture` gives attention weights",
+    "output_router_logits": "`tpu_models.capture` gives a router's output",
+    "return_dict": "a call returns the logits themselves",
+    "logits_to_keep": 'pass `readout="hidden"`, and give the rows that you need to `model.logits`',
+}
+"""For arguments of transformers' models."""
 
 
 class Block(nnx.Module):
@@ -59,17 +76,58 @@ class CausalLM(nnx.Module):
         position_ids: Any = None,
         segment_ids: Any = None,
         remat: bool = False,
-        **others: Any,
-    ) -> jax.Array:
-        """Float32 logits `[B, T, vocab]` for integer tokens `[B, T]`.
+        readout: Readout = "logits",
+        **inputs: Any,
+    ) -> Any:
+        """Float32 logits `[B, T, vocab]` for integer tokens `[B, T]`, or what `readout` asks for.
 
-        `attention_mask` is zero at padding. Tokens with different `segment_ids` do not see each other, which
-        packs several sequences in a row. Token types are accepted because processors return them.
-        With `remat`, a gradient keeps only each layer's input, and computes the layer again.
+        Args:
+            input_ids: The tokens.
+            attention_mask: One at tokens and zero at padding.
+            position_ids: By default they count from zero in each sequence.
+            segment_ids: Tokens with different ones do not see each other, which packs sequences in a row.
+            remat: A gradient keeps only each layer's input, and computes the layer again.
+            readout: `logits`; `hidden`, the states `[B, T, D]` after the final norm; a list of blocks such
+                as `["layers.3"]`, for a dict of their outputs; or a function of the hidden states and the
+                `DensePass`, whose result is returned.
+            inputs: What else the model's processor returns, such as `pixel_values`.
         """
-        tokens = self._checked(input_ids, others, attention_mask=attention_mask, segment_ids=segment_ids)
-        pass_ = DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids, remat)
-        return self.logits(self.decode(self.embed(tokens), pass_))
+        taps = self._taps(readout)
+        x, pass_ = self.prepare(
+            input_ids,
+            attention_mask,
+            position_ids=position_ids,
+            segment_ids=segment_ids,
+            remat=remat,
+            **inputs,
+        )
+        if taps is not None:
+            recording = RecordingPass.around(pass_)
+            self.decode(x, recording)
+            return {name: recording.outputs[index] for name, index in taps.items()}
+        hidden = self.decode(x, pass_)
+        if callable(readout):
+            return readout(hidden, pass_)
+        return hidden if readout == "hidden" else self.logits(hidden)
+
+    def prepare(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        *,
+        position_ids: Any = None,
+        segment_ids: Any = None,
+        remat: bool = False,
+        **others: Any,
+    ) -> tuple[jax.Array, DensePass]:
+        """A processor's inputs as what `decode` takes: embeddings, and a pass that holds their positions.
+
+        A model with a tower overrides this, and puts the tower's rows among the embeddings.
+        """
+        self._refuse(others)
+        tokens = self._checked(input_ids, attention_mask=attention_mask, segment_ids=segment_ids)
+        x = _checked_by_mask(self.embed(tokens), attention_mask)
+        return x, DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids, remat)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         with jax.named_scope("embed_tokens"):
@@ -85,6 +143,12 @@ class CausalLM(nnx.Module):
         with jax.named_scope("lm_head"):
             return self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x, jnp.float32)
 
+    def head_only(self) -> Self:
+        """A view that can compute `logits` and nothing else, so that a transformation need not trace more."""
+        view = copy.copy(self)
+        vars(view).update(dict.fromkeys(("layers", *self.towers), nnx.List()))
+        return view
+
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.self_attn.cache for layer in self.layers)
@@ -97,12 +161,29 @@ class CausalLM(nnx.Module):
     def _repr_html_(self) -> str:
         return summary.as_html(self)
 
-    def _checked(self, input_ids: Any, others: Mapping[str, Any], **alike: Any) -> jax.Array:
+    def _taps(self, readout: Readout) -> dict[str, int] | None:
+        """The index of each block that a readout names, or None if it is of another kind."""
+        if callable(readout) or (isinstance(readout, str) and readout in ("logits", "hidden")):
+            return None
+        blocks = {f"layers.{index}": index for index in range(len(self.layers))}
+        if not isinstance(readout, list | tuple) or not all(str(name) in blocks for name in readout):
+            raise InputError(
+                f'`readout` must be "logits", "hidden", a function, or a list of blocks from "layers.0" to '
+                f'"layers.{len(blocks) - 1}", not {readout!r:.80}.'
+            )
+        return {name: blocks[name] for name in readout}
+
+    def _refuse(self, others: Mapping[str, Any]) -> None:
+        """Token types are accepted because processors return them, and switches if they ask for nothing."""
         for name, value in others.items():
-            if value is not None and name not in ("mm_token_type_ids", "token_type_ids"):
-                raise InputError(
-                    f"This model takes no `{name}`{'' if self.towers else ': it reads text only'}."
-                )
+            idle = value is None or (value is False and name in _ADVICE)
+            if idle or name in ("mm_token_type_ids", "token_type_ids"):
+                continue
+            is_media = any(word in name for word in ("pixel", "image", "video", "grid", "aspect", "audio"))
+            reason = "it reads text only" if is_media and not self.towers else _ADVICE.get(name)
+            raise InputError(f"This model takes no `{name}`{f': {reason}' if reason else ''}.")
+
+    def _checked(self, input_ids: Any, **alike: Any) -> jax.Array:
         tokens = input_ids if isinstance(input_ids, jax.Array) else np.asarray(input_ids)
         if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise InputError(
@@ -117,3 +198,20 @@ class CausalLM(nnx.Module):
             if (wrong := ids[(ids < 0) | (ids >= size)]).size:
                 raise InputError(f"Token id {wrong[0]} is outside the vocabulary, 0 to {size - 1}.")
         return jnp.asarray(tokens)
+
+
+def _checked_by_mask(x_BTD: jax.Array, attention_mask: Any) -> jax.Array:
+    """Refuse an additive mask, which would be read as its opposite. One that is traced gives NaN instead."""
+    if attention_mask is None:
+        return x_BTD
+    if isinstance(attention_mask, jax.core.Tracer) or not getattr(
+        attention_mask, "is_fully_addressable", True
+    ):
+        return jnp.where((attention_mask >= 0).all(), x_BTD, jnp.nan)
+    mask = np.asarray(attention_mask)
+    if (wrong := mask[~(mask >= 0)]).size:
+        raise InputError(
+            f"`attention_mask` must be 1 at tokens and 0 at padding, and it holds {wrong[0]}. If it is an "
+            "additive mask, pass `attention_mask == 0`."
+        )
+    return x_BTD

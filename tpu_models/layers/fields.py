@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 Size = Annotated[int, 1, 2**31 - 1]
 Count = Annotated[int, 0, 2**31 - 1]
+NonNegative = Annotated[float, 0, math.inf]
 Positive = Annotated[float, math.ulp(0), math.inf]
 
 
@@ -48,7 +49,8 @@ def _check(name: str, value: Any, hint: Any) -> Any:
         value = _check(name, value, kind)
         if least <= value <= most:
             return value
-        wanted = "positive" if kind is float else f"from {least} to {most}"
+        unbounded = "positive" if least else "zero or more"
+        wanted = unbounded if most == math.inf else f"from {least} to {most}"
     elif origin is Literal:
         if value in arguments:
             return value

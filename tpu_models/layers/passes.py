@@ -103,6 +103,22 @@ class DensePass(Pass):
         return dense_attention(q_TNH, k_TKH, values, first, self.live, scale=scale, sinks_N=sinks_N)
 
 
+@dataclass(kw_only=True)
+class RecordingPass(DensePass):
+    """Keeps the output of each layer. The layers themselves get the plain pass."""
+
+    plain: DensePass
+    outputs: dict[int, jax.Array] = field(default_factory=dict)
+
+    @classmethod
+    def around(cls, plain: DensePass) -> "RecordingPass":
+        return cls(**vars(plain), plain=plain)
+
+    def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
+        self.outputs[index] = self.plain.run(index, layer, x)
+        return self.outputs[index]
+
+
 @dataclass
 class PagedPass(Pass):
     """One engine step: ragged `[T]` tokens, whose keys and values go to pages. Replaces its `pools`."""

@@ -28,9 +28,14 @@ class Rope:
         exponents = np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim)
         return 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
 
+    def frequencies_for(self, dim: int, positions: jax.Array) -> Any:
+        """Those of a call with these positions."""
+        return self.frequencies(dim)
+
     def __call__(self, x_TNH: jax.Array, positions_T: jax.Array, *, adjacent: bool = False) -> jax.Array:
         """Rotate each pair: neighbours if `adjacent`, else one number from each half of the head."""
-        angles = positions_T[..., None, None].astype(jnp.float32) * self.frequencies(x_TNH.shape[-1])
+        frequencies = self.frequencies_for(x_TNH.shape[-1], positions_T)
+        angles = positions_T[..., None, None].astype(jnp.float32) * frequencies
         return rotate(x_TNH, angles, self.amplitude, adjacent=adjacent)
 
 
@@ -51,6 +56,19 @@ class LinearRope(Rope):
 
     def frequencies(self, dim: int) -> np.ndarray:
         return super().frequencies(dim) / self.factor
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamicRope(Rope):
+    """Plain within the context. A call that goes beyond it raises the base for all of its positions."""
+
+    factor: Positive
+    max_position_embeddings: Size
+
+    def frequencies_for(self, dim: int, positions: jax.Array) -> Any:
+        excess = jnp.maximum((positions.max() + 1) / self.max_position_embeddings - 1, 0)
+        exponents = np.arange(0, dim, 2, dtype=np.float32) / max(dim - 2, 1)
+        return self.frequencies(dim) / (1 + self.factor * excess) ** exponents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +129,7 @@ class YarnRope(Rope):
 
 _TYPES: dict[str, type[Rope]] = {
     "default": Rope,
+    "dynamic": DynamicRope,
     "linear": LinearRope,
     "llama3": Llama3Rope,
     "yarn": YarnRope,
@@ -147,4 +166,4 @@ def read_rope(config: Mapping[str, Any], theta: float, context: int) -> Rope:
         raise ConfigError("A `partial_rotary_factor` other than 1 is not supported.")
     if kind == "yarn" and isinstance(values[original], int):
         values.setdefault("factor", context / values[original])
-    return read(_TYPES[str(kind)], values)
+    return read(_TYPES[str(kind)], values | {"max_position_embeddings": context})

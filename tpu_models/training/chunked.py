@@ -1,11 +1,9 @@
 """The log-probabilities of given tokens, from the logits of a few positions at a time."""
 
-import copy
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from tpu_models import sharding
@@ -19,18 +17,22 @@ _FEWEST_ROWS, _MOST_ROWS = 64, 1024
 
 def scores(model: CausalLM, hidden_BTD: jax.Array, targets_BT: jax.Array, temperature: Any) -> jax.Array:
     """Float32 `[B, T]`, with NaN for a target outside the vocabulary."""
-    head = copy.copy(model)
-    vars(head).update(dict.fromkeys(("layers", *model.towers), nnx.List()))
+    head = model.head_only()
     with jax.named_scope("loss"):
         return (_plain if watched(model) else _fast)(hidden_BTD, targets_BT, head, temperature)
 
 
 def _pick(hidden: jax.Array, targets: jax.Array, head: CausalLM, temperature: Any) -> jax.Array:
-    logits = head.logits(hidden) / temperature
+    return picked(head.logits(hidden), targets, temperature)
+
+
+def picked(logits: jax.Array, targets: jax.Array, temperature: Any) -> jax.Array:
+    """The log-probability of each target."""
+    logits = logits / temperature
     # A mask and a sum, because a gather would collect a vocabulary that is split over devices.
     hit = jnp.arange(logits.shape[-1]) == targets[..., None]
-    picked = jnp.where(hit, logits, 0).sum(-1) - jax.nn.logsumexp(logits, axis=-1)
-    return jnp.where((targets >= 0) & (targets < logits.shape[-1]), picked, jnp.nan)
+    chosen = jnp.where(hit, logits, 0).sum(-1) - jax.nn.logsumexp(logits, axis=-1)
+    return jnp.where((targets >= 0) & (targets < logits.shape[-1]), chosen, jnp.nan)
 
 
 def _by_chunk(function: Any, hidden_BTD: jax.Array, targets_BT: jax.Array, *rest: Any) -> Any:

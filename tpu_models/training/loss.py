@@ -1,7 +1,9 @@
 """The next-token loss and log-probabilities, computed a few positions at a time."""
 
-import copy
+import inspect
+import logging
 import math
+import weakref
 from numbers import Real
 from typing import Any
 
@@ -17,6 +19,9 @@ from weight_mapping.errors import ConfigError, InputError
 
 IGNORED = -100
 """The label of a token that does not count, as in transformers."""
+
+_log = logging.getLogger("tpu_models")
+_warned = weakref.WeakValueDictionary[int, Any]()
 
 
 # No argument is keyword-only, since `nnx.grad` could not call the function then.
@@ -43,6 +48,7 @@ def loss(
     """
     inputs |= {"attention_mask": attention_mask, "segment_ids": segment_ids, "remat": remat}
     scores, counted = _score(model, input_ids, labels, 1.0, inputs)
+    _warn_of_dropout(model)
     return -scores.sum() / jnp.maximum(counted.sum(), 1)
 
 
@@ -58,7 +64,10 @@ def log_probs(
     """Float32 `[B, T]`: each token's log-probability after those before it, and 0 where `loss` skips it."""
     if isinstance(temperature, Real) and not 0 < temperature < math.inf:
         raise ConfigError(f"`temperature` must be a positive number, not {temperature!r}.")
-    return _score(model, input_ids, labels, temperature, inputs | {"attention_mask": attention_mask})[0]
+    scores, _ = _score(model, input_ids, labels, temperature, inputs | {"attention_mask": attention_mask})
+    if isinstance(scores, jax.core.Tracer):  # A plain call only evaluates, where dropout is off anyway.
+        _warn_of_dropout(model)
+    return scores
 
 
 def _score(
@@ -66,28 +75,42 @@ def _score(
 ) -> tuple[jax.Array, jax.Array]:
     if not isinstance(model, CausalLM):
         raise ConfigError(f"This takes a model that `load` returned, not a {type(model).__name__}.")
-    passes: list[DensePass] = []
 
-    def decode(x: jax.Array, pass_: DensePass) -> jax.Array:
-        passes.append(pass_)
-        return model.decode(x, pass_)
-
-    def score(hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
-        targets = (
-            jnp.asarray(input_ids) if labels is None else _checked(labels, hidden, model.config.vocab_size)
-        )
-        counted, live = (passes[0].offsets > 0) & (targets != IGNORED), passes[0].live
-        if live is not None:
-            counted &= live & jnp.roll(live, 1, axis=1)
-        scores = chunked.scores(model, hidden, jnp.roll(targets, -1, axis=1), temperature)
+    def score(
+        outputs: jax.Array, pass_: DensePass, pick: Any = chunked.scores
+    ) -> tuple[jax.Array, jax.Array]:
+        vocabulary = model.config.vocab_size
+        targets = jnp.asarray(input_ids) if labels is None else _checked(labels, outputs, vocabulary)
+        counted = (pass_.offsets > 0) & (targets != IGNORED)
+        if pass_.live is not None:
+            counted &= pass_.live & jnp.roll(pass_.live, 1, axis=1)
+        scores = pick(model, outputs, jnp.roll(targets, -1, axis=1), temperature)
         return jnp.where(counted, jnp.roll(scores, 1, axis=1), 0), counted
 
-    # The scores take the place of the logits within the model's own call. That call knows the architecture's
-    # inputs, and is the only one that Qwix intercepts.
-    twin = copy.copy(model)
-    vars(twin).update(decode=decode, logits=score)
     given = {name: value for name, value in inputs.items() if value is not None and value is not False}
-    return twin(input_ids, **given)  # type: ignore[return-value]
+    if _takes_readout(model):
+        # The head runs within the model's own call, which is the only one that Qwix intercepts.
+        return model(input_ids, readout=score, **given)
+    logits = model(input_ids, **given)
+    layout = (given.get(name) for name in ("attention_mask", "position_ids", "segment_ids"))
+    return score(logits, DensePass.of(logits.shape[:2], *layout), lambda _, *rest: chunked.picked(*rest))
+
+
+def _takes_readout(model: CausalLM) -> bool:
+    """A subclass may have a `__call__` of its own that only gives logits."""
+    parameters = inspect.signature(model.__call__).parameters.values()
+    return any(each.name == "readout" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _warn_of_dropout(model: CausalLM) -> None:
+    """Once for each loaded model, whose copies share its config."""
+    config = model.config
+    if config.attention_dropout and id(config) not in _warned:
+        _warned[id(config)] = config
+        _log.warning(
+            f"The config has an `attention_dropout` of {config.attention_dropout}, which is not applied: "
+            "the model trains without dropout."
+        )
 
 
 def _checked(labels: Any, hidden: jax.Array, vocabulary: int) -> jax.Array:

@@ -3,7 +3,9 @@
 import functools
 import math
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +15,10 @@ from tpu_models.checkpoints.checkpoint import Config, Opened, create, declared_d
 from tpu_models.checkpoints.formats import huggingface
 from tpu_models.checkpoints.quantized import quantize
 from tpu_models.checkpoints.variables import variables
+from tpu_models.layers.fields import NonNegative, read, section
 from weight_mapping import arrays
 from weight_mapping.tensor import Index, InMemory
 
-_DEVIATION = 0.02
 _STARTS = 1_048_583  # A prime, so that the rows of a tensor all start at different places.
 
 
@@ -27,6 +29,7 @@ class Random:
     shape: tuple[int, ...]
     dtype: np.dtype
     seed: int
+    deviation: float = 0.02
 
     def read(self, index: Index) -> np.ndarray:
         *leading, columns = arrays.bounded(index, self.shape) or (slice(0, 1),)
@@ -36,25 +39,31 @@ class Random:
         stride = 1 + self.seed % (_STARTS - 1)
         starts = (self.seed // 7 + rows.reshape(-1) * stride + columns.start) % _STARTS
         width = columns.stop - columns.start
-        pool = _pool(self.dtype, 1 + math.ceil(width / _STARTS))
+        pool = _pool(self.dtype, self.deviation, 1 + math.ceil(width / _STARTS))
         windows = np.lib.stride_tricks.sliding_window_view(pool, width)[starts]
         return windows.view(self.dtype).reshape(arrays.extent(arrays.bounded(index, self.shape)))
 
 
-@functools.lru_cache(4)
-def _pool(dtype: np.dtype, repeats: int) -> np.ndarray:
-    values = np.random.default_rng(0).standard_normal(_STARTS, np.float32) * _DEVIATION
+@functools.lru_cache(8)
+def _pool(dtype: np.dtype, deviation: float, repeats: int) -> np.ndarray:
+    values = np.random.default_rng(0).standard_normal(_STARTS, np.float32) * deviation
     return np.tile(values.astype(dtype).view(f"u{dtype.itemsize}"), repeats)
 
 
 def make(config: Config, dtype: str) -> Opened:
     """Lazy random weights, in the quantized format that the config names."""
     model = create(config, dtype, declared_dtype(config))
+    text = _deviation(section(config, "text_config") or config)
+    tower = _deviation(section(config, "vision_config") or {})
+
+    def deviation(path: str) -> float:
+        return tower if path.partition(".")[0] in model.towers else text
+
     weights: dict[str, Weight] = {}
     for path, (_, variable) in variables(model).items():
         value, fill = variable.get_value(), variable.spec.fill
         if fill == "normal":
-            weights[path] = Random(value.shape, value.dtype, zlib.crc32(path.encode()))
+            weights[path] = Random(value.shape, value.dtype, zlib.crc32(path.encode()), deviation(path))
         else:
             weights[path] = InMemory(np.broadcast_to(np.array(fill == "ones", value.dtype), value.shape))
     stored = declared_dtype(config) if dtype == "auto" else dtype
@@ -62,5 +71,14 @@ def make(config: Config, dtype: str) -> Opened:
     if form := formats.find(config):
         links = huggingface.plan_of(opened).links
         sources = {target: link.sources[0] for link in links for target in link.targets}
-        opened.weights = quantize.imitate(model, weights, form, sources.__getitem__)
+        opened.weights = quantize.imitate(model, weights, form, sources.__getitem__, deviation)
     return opened
+
+
+@dataclass(frozen=True)
+class _Initializer:
+    initializer_range: NonNegative = 0.02
+
+
+def _deviation(values: Mapping[str, Any]) -> float:
+    return read(_Initializer, values).initializer_range

@@ -37,14 +37,18 @@ def matrices(model: nnx.Module) -> dict[str, Matrix]:
 
 
 def imitate(
-    model: nnx.Module, weights: Weights, format: Format, source_name: Callable[[str], str]
+    model: nnx.Module,
+    weights: Weights,
+    format: Format,
+    source_name: Callable[[str], str],
+    deviation: Callable[[str], float] = lambda _: 0.02,
 ) -> dict[str, Weight]:
     """Put random weights in `format` wherever its config would quantize, for a model with no checkpoint."""
     result = dict(weights)
     for path, layer in matrices(model).items():
         name = f"{path}.weight"
         if not isinstance(layer, Embedding) and (layout := format.layout(source_name(name))):
-            result[name] = random_weight(name, weights[name].shape, layer.input_axis, layout)
+            result[name] = random_weight(name, weights[name].shape, layer.input_axis, layout, deviation(name))
     return result
 
 

@@ -1,8 +1,9 @@
 """What vision towers share: attention within segments, rotation by place, and rows that replace tokens."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,6 @@ from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.rope import Rope
 from weight_mapping.errors import InputError
 
-if TYPE_CHECKING:
-    from tpu_models.media.processor import Processor, Vocabulary
-
 _QUERY_TILE = 128
 
 
@@ -28,8 +26,8 @@ class VisionLM(CausalLM):
         """The `[rows, D]` that stand for pixels in the decoder, from what `Processor.inputs` gives."""
         raise NotImplementedError
 
-    def processor(self, folder: Path | None, vocabulary: "Vocabulary") -> "Processor":
-        """What makes the tower's inputs, by the settings in a checkpoint's folder."""
+    def processor(self, folder: Path | None, vocabulary: Callable[[str], int | None]) -> Any:
+        """The `Processor` that makes the tower's inputs, by the settings in a checkpoint's folder."""
         raise NotImplementedError
 
     def _pixels(self, name: str, values: Any, *shape: int) -> jax.Array:
@@ -52,6 +50,11 @@ class SegmentAttention(nnx.Module):
         """`segment_attention`, on inputs that may have a batch axis."""
         attend = partial(segment_attention, segments_P=segments, longest=longest)
         return (jax.vmap(attend) if q.ndim == 4 else attend)(q, k, v)
+
+
+def as_array(values: Any) -> jax.Array:
+    """From a list, or from an array of NumPy, torch or JAX."""
+    return values if isinstance(values, jax.Array) else jnp.asarray(np.asarray(values))
 
 
 def concrete(array: Any) -> bool:

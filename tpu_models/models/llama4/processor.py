@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import ml_dtypes
 import numpy as np
@@ -22,10 +22,8 @@ from tpu_models.media.processor import (
     require_room,
     stored_settings,
 )
+from tpu_models.models.llama4.config import TowerConfig
 from weight_mapping.errors import ConfigError, InputError
-
-if TYPE_CHECKING:
-    from tpu_models.models.llama4.vision import TowerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +37,7 @@ class Settings(PixelSettings):
 
 
 class TileProcessor(Processor):
-    def __init__(self, tower: "TowerConfig", folder: Path | None, vocabulary: Vocabulary) -> None:
+    def __init__(self, tower: TowerConfig, folder: Path | None, vocabulary: Vocabulary) -> None:
         self._tower, self._vocabulary, self.tokens = tower, vocabulary, {"image": tower.image_token_index}
         self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 

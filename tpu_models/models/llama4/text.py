@@ -24,7 +24,8 @@ from tpu_models.layers import (
 from tpu_models.layers.fields import Count, Positive, Size, section
 from tpu_models.layers.norm import unit_rms
 from tpu_models.models.architecture import ATTENTION, DECODER, Architecture, Rules
-from tpu_models.models.llama4.vision import TOWER_RULES, Llama4WithVision, Tower, TowerConfig
+from tpu_models.models.llama4.config import TowerConfig
+from tpu_models.models.llama4.vision import TOWER_RULES, Llama4WithVision, Tower
 from weight_mapping import Ignore, Rule
 
 

@@ -1,9 +1,8 @@
 """The vision tower of Llama 4: square tiles, each encoded by itself and then shrunk by a pixel shuffle."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,74 +11,17 @@ from einops import rearrange
 from flax import nnx
 
 from tpu_models.layers import Block, DecoderConfig, Init, Linear, Spec
-from tpu_models.layers.fields import Count, Positive, Size, read
 from tpu_models.layers.linear import project
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.norm import LayerNorm
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.remat import call_block
-from tpu_models.layers.rope import Rope, read_axial_rope, rotate
-from tpu_models.layers.vision.tower import SegmentAttention, VisionLM, axial_angles, place
+from tpu_models.layers.rope import rotate
+from tpu_models.layers.vision.tower import SegmentAttention, VisionLM, as_array, axial_angles, place
+from tpu_models.models.llama4.config import TowerConfig
 from weight_mapping import Rule
 
 _gelu = ACTIVATIONS["gelu"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TowerConfig:
-    hidden_size: Size = 768
-    intermediate_size: Size = 5632
-    num_hidden_layers: Annotated[int, 1, 1024] = 34
-    num_attention_heads: Size = 16
-    image_size: Size = 448
-    patch_size: Size = 14
-    norm_eps: Positive = 1e-5
-    pixel_shuffle_ratio: Annotated[float, 1 / 1024, 1] = 0.5
-    projector_input_dim: Size = 4096
-    projector_output_dim: Size = 4096
-    vision_output_dim: Size = 7680
-    num_channels: Literal[3] = 3
-    hidden_act: Literal["gelu"] = "gelu"
-    multi_modal_projector_bias: Literal[False] = False
-    vision_feature_layer: Literal[-1] = -1
-    vision_feature_select_strategy: Literal["default"] = "default"
-    # These three stand beside `vision_config` in the file.
-    boi_token_index: Count = 200080
-    eoi_token_index: Count = 200081
-    image_token_index: Count = 200092
-    rope: Rope
-
-    @classmethod
-    def read(cls, values: Mapping[str, Any], outer: Mapping[str, Any]) -> Self:
-        tokens = {
-            f"{name}_token_index": outer.get(f"{name}_token_id", outer.get(f"{name}_token_index"))
-            for name in ("boi", "eoi", "image")
-        }
-        config, require = read(cls, {**values, **tokens}, rope=read_axial_rope(values)), DecoderConfig.require
-        require(
-            config.hidden_size % (4 * config.num_attention_heads) == 0,
-            "the tower's heads must be a multiple of 4 wide",
-        )
-        require(
-            config.image_size % (config.patch_size * config.shuffle) == 0
-            and config.intermediate_size == config.hidden_size / config.pixel_shuffle_ratio**2,
-            "`pixel_shuffle_ratio` must fit the tower's `image_size`, `hidden_size` and `intermediate_size`",
-        )
-        require(
-            config.projector_input_dim == config.projector_output_dim == config.vision_output_dim,
-            "`projector_input_dim`, `projector_output_dim` and `vision_output_dim` must be equal",
-        )
-        return config
-
-    @property
-    def side(self) -> int:
-        """Of a tile, in patches."""
-        return self.image_size // self.patch_size
-
-    @property
-    def shuffle(self) -> int:
-        """The side of the square of patches that makes one token."""
-        return round(1 / self.pixel_shuffle_ratio)
 
 
 class Holder(nnx.Module):
@@ -167,26 +109,23 @@ class Llama4WithVision(VisionLM):
         axes = (None, tower.config.vision_output_dim), ("embed", config.hidden_size)
         self.multi_modal_projector: Any = Holder(linear_1=Linear(init, *axes))
 
-    def __call__(  # type: ignore[override]
+    def prepare(
         self,
         input_ids: Any,
         attention_mask: Any = None,
         *,
         pixel_values: Any = None,
         aspect_ratios: Any = None,
-        position_ids: Any = None,
-        segment_ids: Any = None,
-        remat: bool = False,
         **others: Any,
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, DensePass]:
         """Takes what transformers' processor returns. The tokens already show the `aspect_ratios`."""
-        tokens = self._checked(input_ids, others, attention_mask=attention_mask, segment_ids=segment_ids)
-        x, config = self.embed(tokens), self.vision_model.config
+        x, pass_ = super().prepare(input_ids, attention_mask, **others)
         if pixel_values is not None:
+            config = self.vision_model.config
             tiles = self._pixels("pixel_values", pixel_values, 3, config.image_size, config.image_size)
-            x = place(x, tokens == config.image_token_index, self.encode(tiles, remat=remat), "image")
-        pass_ = DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids, remat)
-        return self.logits(self.decode(x, pass_))
+            rows = self.encode(tiles, remat=pass_.remat)
+            x = place(x, as_array(input_ids) == config.image_token_index, rows, "image")
+        return x, pass_
 
     def encode(self, *inputs: jax.Array, remat: bool = False) -> jax.Array:
         x = self.vision_model(inputs[0].astype(self.embed_tokens.dtype), remat)

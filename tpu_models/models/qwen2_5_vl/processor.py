@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 from einops import rearrange
@@ -23,10 +23,8 @@ from tpu_models.media.processor import (
 )
 from tpu_models.media.sources import is_file
 from tpu_models.media.video import Video, open_video
+from tpu_models.models.qwen2_5_vl.config import TowerConfig
 from weight_mapping.errors import ConfigError, InputError
-
-if TYPE_CHECKING:
-    from tpu_models.models.qwen2_5_vl.vision import TowerConfig
 
 MAX_ASPECT = 200
 _PIXELS = {"image": (56 * 56, 1280 * 28 * 28), "video": (128 * 28 * 28, 768 * 28 * 28)}
@@ -62,7 +60,7 @@ class Settings(PixelSettings):
 class PatchProcessor(Processor):
     axes = 3
 
-    def __init__(self, tower: "TowerConfig", tokens: Mapping[str, int], folder: Path | None) -> None:
+    def __init__(self, tower: TowerConfig, tokens: Mapping[str, int], folder: Path | None) -> None:
         self._tower, self.tokens = tower, tokens
         self._cell = tower.patch_size * tower.spatial_merge_size
         self._stored = functools.cache(functools.partial(stored_settings, folder))

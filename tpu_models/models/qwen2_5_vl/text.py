@@ -14,10 +14,11 @@ from tpu_models.layers.fields import Count, Positive, section
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.rope import rope_settings, rotate
 from tpu_models.layers.vision.grids import Run, rotary_positions
-from tpu_models.layers.vision.tower import VisionLM, concrete, place
+from tpu_models.layers.vision.tower import VisionLM, as_array, concrete, place
 from tpu_models.models.architecture import ATTENTION, DECODER, GATED_MLP, Architecture, Rules
 from tpu_models.models.qwen2 import Qwen2Config
-from tpu_models.models.qwen2_5_vl.vision import Tower, TowerConfig, tower_rules
+from tpu_models.models.qwen2_5_vl.config import TowerConfig
+from tpu_models.models.qwen2_5_vl.vision import Tower, tower_rules
 from weight_mapping import Ignore
 from weight_mapping.errors import InputError
 
@@ -64,7 +65,8 @@ class ThreeAxisAttention(Attention):
         if positions.shape == q.shape[:-2]:  # Text, whose three positions are equal.
             return super().position(q, k, positions)
         axes = np.repeat(np.arange(len(self.sections)) % 3, self.sections)
-        angles = positions[..., None, axes].astype(jnp.float32) * self.rope.frequencies(q.shape[-1])
+        frequencies = self.rope.frequencies_for(q.shape[-1], positions)
+        angles = positions[..., None, axes].astype(jnp.float32) * frequencies
         return rotate(q, angles, self.rope.amplitude), rotate(k, angles, self.rope.amplitude)
 
 
@@ -76,7 +78,7 @@ class Qwen2VL(VisionLM):
         super().__init__(config, init, layers)
         self.visual = tower
 
-    def __call__(  # type: ignore[override]
+    def prepare(
         self,
         input_ids: Any,
         attention_mask: Any = None,
@@ -90,26 +92,29 @@ class Qwen2VL(VisionLM):
         segment_ids: Any = None,
         remat: bool = False,
         **others: Any,
-    ) -> jax.Array:
+    ) -> tuple[jax.Array, DensePass]:
         """Takes what transformers' processor returns. `position_ids` may be `[3, B, T]`."""
-        tokens = self._checked(input_ids, others, attention_mask=attention_mask, segment_ids=segment_ids)
         three_axes = np.ndim(position_ids) == 3
         plain = (position_ids[0] if len(position_ids) == 4 else None) if three_axes else position_ids
-        pass_ = DensePass.of(tokens.shape, attention_mask, plain, segment_ids, remat)
-        x, runs = self.embed(tokens), list[Run]()
+        x, pass_ = super().prepare(
+            input_ids, attention_mask, position_ids=plain, segment_ids=segment_ids, remat=remat, **others
+        )
+        tokens = as_array(input_ids)
+        runs = list[Run]()
         for kind, token, pixels, grids, seconds in (
             ("image", self.config.image_token_id, pixel_values, image_grid_thw, None),
             ("video", self.config.video_token_id, pixel_values_videos, video_grid_thw, second_per_grid_ts),
         ):
             if pixels is not None or grids is not None:
                 rows, run = self._see(kind, tokens == token, pixels, grids, seconds, remat)
-                x, runs = place(x, run.tokens_BT, rows, kind), [*runs, run]
+                x = place(x, run.tokens_BT, rows, kind)
+                runs.append(run)
         if three_axes:
             pass_.positions = jnp.moveaxis(jnp.asarray(position_ids)[-3:], 0, -1)
         elif runs and position_ids is None:
             live = jnp.ones(tokens.shape, bool) if pass_.live is None else pass_.live
             pass_.positions = rotary_positions(live, runs)
-        return self.logits(self.decode(x, pass_))
+        return x, pass_
 
     def encode(self, *inputs: jax.Array) -> jax.Array:
         patches, grids = inputs
