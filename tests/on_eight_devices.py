@@ -6,14 +6,16 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from scipy.special import expit
 
 import tpu_models as tm
 from tests.families import log_softmax
 from tests.recorded import NAMES, TOKENS, check_engine, recorded
+from tpu_models import sharding
 from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels import cpu
 from tpu_models.kernels.base import notice
-from tpu_models.layers import moe
+from tpu_models.layers import Init, moe
 
 EVERY_AXIS = {"data": 2, "expert": 2, "model": 2}
 ALONE = {"model": 1}
@@ -66,6 +68,45 @@ def test_recipes_round_activations_as_on_one_device(name, recipe):
     llm = tm.LLM(folder, quantization=recipe, mesh={"expert": 2, "model": 4}, **SMALL)
     error = np.median(np.abs(log_probs(llm, TOKENS[0]) - expected))
     assert error < 1e-4 < np.median(np.abs(log_softmax(exact[0]) - expected)) / 10
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize(
+    ("width", "mesh"),
+    [(32, {"expert": 4, "model": 2}), (32, {"data": 2, "expert": 4}), (4096, {"expert": 4, "model": 2})],
+)
+def test_tokens_that_are_sent_to_their_experts_all_arrive(width, mesh, skewed):
+    """Skewed routing overflows a round. Wide experts are sliced over `model`, and narrow ones dealt out."""
+    rng, config = np.random.default_rng(0), tm.load(recorded("llama")[0], weights="abstract").config
+    experts = jax.tree.map(
+        lambda x: rng.normal(size=x.shape).astype("f") / x.shape[-2] ** 0.5,
+        moe.Experts(config, Init(np.dtype("f")), 16, width),
+    )
+    x, weights = rng.normal(size=(256, 64)).astype("f"), rng.random((256, 1)).astype("f")
+    chosen, live = rng.integers(0, 2 if skewed else 16, (256, 1)), np.arange(256) % 32 < 29
+    expected = np.zeros_like(x)
+    for row, (expert,) in enumerate(chosen):
+        gate, up, down = (
+            each.weight.get_value()[expert]
+            for each in (experts.gate_proj, experts.up_proj, experts.down_proj)
+        )
+        expected[row] = x[row] @ gate * expit(x[row] @ gate) * (x[row] @ up) @ down * weights[row] * live[row]
+    experts.prepare_for_serving()
+    x = jax.device_put(x, sharding.named(sharding.make_mesh(mesh), ("batch",), x.shape))
+    traced = jax.jit(moe.Experts.__call__).trace(experts, x, chosen, weights, live)
+    assert "all_to_all" in str(traced.jaxpr) and "all_gather" not in str(traced.jaxpr)
+    np.testing.assert_allclose(
+        traced.lower().compile()(experts, x, chosen, weights, live), expected, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["deepseek+fp8", "llama4"])
+def test_an_engine_that_sends_tokens_equals_transformers(name, monkeypatch):
+    monkeypatch.setattr(moe, "_capacity", lambda *_: 3)
+    jax.clear_caches()
+    folder, expected = recorded(name)
+    sizes = SMALL | {"max_num_batched_tokens": 16}
+    check_engine(tm.LLM(folder, dtype="float32", mesh={"expert": 2, "model": 2}, **sizes), expected)
 
 
 @pytest.mark.parametrize("slab", [16384, 48])

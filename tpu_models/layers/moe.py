@@ -21,6 +21,7 @@ _WIDE = 4096
 """Experts at least this wide are sliced over the `model` axis, as a dense layer is."""
 _SLAB = 16384
 """The most rows that a device with a share of the experts holds at once."""
+_ROWS = 8
 
 
 class Router(nnx.Module):
@@ -38,6 +39,9 @@ class Router(nnx.Module):
 class Experts(nnx.Module):
     """Gated MLPs, each of which computes only the tokens that chose it."""
 
+    may_send = False
+    """Whether tokens may be sent to their experts alone. That takes a loop, which has no gradient."""
+
     def __init__(
         self, config: DecoderConfig, init: Init, count: int, width: int, *, bias: bool = False
     ) -> None:
@@ -47,6 +51,10 @@ class Experts(nnx.Module):
         self.up_proj = GroupedLinear(init, experts, outer, inner, bias=bias)
         self.down_proj = GroupedLinear(init, experts, inner, outer, bias=bias)
         self.count, self.width, self.activation = count, width, config.hidden_act
+
+    def prepare_for_serving(self) -> None:
+        """An engine calls this on its own copy of the model."""
+        self.may_send = True
 
     def __call__(
         self, x: jax.Array, chosen: jax.Array, weights: jax.Array, live: jax.Array | None = None
@@ -109,11 +117,53 @@ def _mix_in_slabs(
     return total.reshape(x.shape).astype(x.dtype)
 
 
+def _mix_by_sending(
+    experts: Experts,
+    x_TD: jax.Array,
+    chosen: jax.Array,
+    weights: jax.Array,
+    count: int,
+    by_expert: sharding.Split,
+    peers: sharding.Split,
+    capacity: int,
+) -> jax.Array:
+    """Each choice goes to the peer that holds its expert, and the result comes back.
+
+    A round carries `capacity` rows between any two peers. Uneven routing takes more rounds.
+    """
+    peer_count, top_k = lax.axis_size(peers), chosen.shape[-1]
+    # Devices that hold the same tokens each send only to the peers in their own line of the mesh.
+    lines = lax.axis_size(by_expert) // peer_count
+    owner = chosen // count
+    peer = jnp.where(owner % lines == lax.axis_index(by_expert) % lines, owner // lines, peer_count)
+    order, loads = _sort(peer, peer_count)
+    firsts = jnp.cumsum(loads) - loads
+    exchange = partial(lax.all_to_all, axis_name=peers, split_axis=0, concat_axis=0, tiled=True)
+
+    def send(number: jax.Array, total: jax.Array) -> jax.Array:
+        place = number * capacity + jnp.arange(capacity)
+        used = (place < loads[:, None]).ravel()
+        picked = order.at[firsts[:, None] + place].get(mode="clip").ravel()
+        tokens = picked // top_k
+        expert = jnp.where(used, chosen.ravel()[picked] % count, count)
+        rows, expert, scale = exchange((x_TD[tokens], expert, weights.ravel()[picked] * used))
+        results = exchange(_mix(experts, rows, expert[:, None], scale[:, None], count))
+        return total.at[tokens].add(results.astype(jnp.float32))
+
+    rounds = lax.pmax(-(-loads.max() // capacity), jax.sharding.get_abstract_mesh().axis_names)
+    return lax.fori_loop(0, rounds, send, jnp.zeros(x_TD.shape, jnp.float32)).astype(x_TD.dtype)
+
+
+def _capacity(choices: int, shares: int) -> int:
+    """Twice what one device sends to another if routing is even, in whole tiles of rows."""
+    return -(-2 * choices // shares // _ROWS) * _ROWS
+
+
 @partial(jax.jit, static_argnames="mesh")
 def _mix_on_mesh(
     experts: Experts, x: jax.Array, chosen: jax.Array, weights: jax.Array, mesh: AbstractMesh
 ) -> jax.Array:
-    """Tokens travel and weights stay: a device runs its own experts on the tokens of all its peers."""
+    """Tokens travel and weights stay. A device gathers its peers' tokens, unless sending moves fewer."""
     sizes, structure = mesh.shape, jax.tree.structure(experts)
     by_expert, by_width, _ = sharding.splits(
         sizes, axes_of(experts.down_proj.weight), (experts.count, experts.width, x.shape[-1])
@@ -131,6 +181,11 @@ def _mix_on_mesh(
     def on_device(parts: list[jax.Array], routed: Any) -> jax.Array:
         share = jax.tree.unflatten(structure, parts)
         share.down_proj.split = by_width
+        x, chosen, weights = routed
+        capacity = _capacity(chosen.size, experts.count // count)
+        if share.may_send and peers and x.ndim == 2 and capacity < len(x):
+            y = _mix_by_sending(share, x, chosen, weights, count, by_expert, peers, capacity)
+            return lax.psum(y, summed) if summed else y
         x, chosen, weights = lax.all_gather(routed, peers, tiled=True) if peers else routed
         chosen -= lax.axis_index(by_expert) * count if by_expert else 0
         here = (chosen >= 0) & (chosen < count)
