@@ -19,6 +19,7 @@ if os.environ["JAX_PLATFORMS"] != "tpu":
     )
 # Tests compile the same small programs many times, and stay out of the user's own cache.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "tpu-models-test-cache"))
+os.environ.setdefault("TPU_MODELS_CACHE", str(Path(tempfile.gettempdir()) / "tpu-models-test-records"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 

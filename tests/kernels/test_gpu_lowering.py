@@ -9,9 +9,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from quantization.tensor import FP4, INT4
 from tests.kernels.test_gpu_attention import REAL, SMALL
-from tpu_models.kernels.base import Ragged
+from tpu_models.kernels.base import AttentionShape, Ragged
 from tpu_models.kernels.gpu import GpuBackend
-from tpu_models.kernels.gpu.attention import paged_attention
+from tpu_models.kernels.gpu.attention import paged_attention, tile_choices
 from tpu_models.kernels.gpu.matmul import matmuls
 from tpu_models.kernels.gpu.matrix import Matrix
 
@@ -36,7 +36,9 @@ def test_attention_lowers(case, tokens, count):
     batch = Ragged(*(Like(shape, "int32") for shape in [(5,), (4,), (4, 100)]))
 
     def attend(q, pages, batch, sinks):
-        return paged_attention(q, pages, batch, spec=spec, scale=1.0, sinks_N=sinks, interpret=False)
+        tiles = tile_choices(AttentionShape(spec, heads, page_size, page_dtype, decode=tokens <= 4))[0]
+        how = {"spec": spec, "scale": 1.0, "tiles": tiles, "interpret": False}
+        return paged_attention(q, pages, batch, sinks_N=sinks, **how)
 
     assert launches(attend, q, pages, batch, Like((heads,), "float32")) == count
 

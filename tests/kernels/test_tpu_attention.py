@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import tpu_models as tm
 from tests.kernels.test_xla import HEADS, plain_attention
 from tests.kernels.tpu_backends import backend_for, both_ways
 from tpu_models.cache import KV, CacheSpec, Chunked, Full, Latent, Sliding
-from tpu_models.kernels.base import Ragged, notice
+from tpu_models.kernels.base import Ragged, UpWeights, notice
+from tpu_models.kernels.tpu import limits
 from tpu_models.kernels.tpu.backend import TpuBackend
+from tpu_models.kernels.tpu.chips import CHIPS
 from tpu_models.kernels.tpu.chunks import by_chunk
 from tpu_models.kernels.tpu.flash import flash_attention
 from tpu_models.kernels.xla import XlaBackend
@@ -23,6 +24,11 @@ SPECS = [
     CacheSpec(KV(1, 128), Chunked(128)),
     CacheSpec(Latent(192, 128), Full()),
 ]
+
+
+def joined(wholes, spans, rows):
+    x = np.concatenate([whole[span] for whole, span in zip(wholes, spans, strict=True)])
+    return np.pad(x, ((0, rows - len(x)), (0, 0), (0, 0)))
 
 
 def check_steps(backend, spec, dtype, pages_dtype, atol):
@@ -48,15 +54,10 @@ def check_steps(backend, spec, dtype, pages_dtype, atol):
     for counts in ([1, 270, 100], [126, 1, 150], [1, 1, 30], [1, 1, 1]):
         spans = [slice(start, start + count) for start, count in zip(done, counts, strict=True)]
         done += counts
-
-        def joined(wholes, spans=spans):
-            x = np.concatenate([whole[span] for whole, span in zip(wholes, spans, strict=True)])
-            return np.pad(x, ((0, rows - len(x)), (0, 0), (0, 0)))
-
-        q, k, v = (jnp.asarray(joined(wholes), dtype) for wholes in zip(*sequences, strict=True))
+        q, k, v = (jnp.asarray(joined(wholes, spans, rows), dtype) for wholes in zip(*sequences, strict=True))
         batch = Ragged(np.cumsum([0, *counts, 0]), np.append(done, 0), table)
         result, pages = attend(q, k, None if latent else v, pages, batch)
-        np.testing.assert_allclose(np.asarray(result, "f"), joined(expected), atol=atol)
+        np.testing.assert_allclose(np.asarray(result, "f"), joined(expected, spans, rows), atol=atol)
 
 
 @both_ways
@@ -73,11 +74,10 @@ def test_the_xla_path_in_its_layout_for_a_tpu(spec, pages, atol):
     check_steps(XlaBackend("tpu"), spec, "float32", pages, atol)
 
 
-@pytest.mark.tpu
-@pytest.mark.parametrize("spec", SPECS[:2], ids=str)
-def test_paged_attention_on_fp8_pages(spec):
-    """tokamax's reference has no scales per token, so this runs on a TPU alone."""
-    check_steps(backend_for(real=True), spec, "bfloat16", "fp8", atol=0.15)
+@both_ways
+@pytest.mark.parametrize("spec", [*SPECS[:2], CacheSpec(KV(2, 80), Full())], ids=str)
+def test_paged_attention_on_fp8_pages(real, spec):
+    check_steps(backend_for(real), spec, "bfloat16", "fp8", atol=0.15)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -101,24 +101,70 @@ def test_every_row_keeps_its_slot_and_sees_its_own_chunk(seed):
     assert np.all(np.diff((np.diff(found.starts) > 0).astype(int)) <= 0), "unused sequences come last"
 
 
-def test_a_page_size_that_does_not_divide_the_chunk_is_refused():
-    with pytest.raises(tm.Error, match="divides the model's attention chunks of 10"):
-        by_chunk(Ragged(np.array([0, 1]), np.array([1]), np.zeros((1, 9), int)), 4, 10, 4)
-
-
 @pytest.mark.parametrize(
-    ("stores", "size", "dtype", "generation", "reason"),
+    ("spec", "size", "dtype", "chip", "reason"),
     [
-        (KV(1, 128), 256, "int8", 6, "no pages of int8"),
-        (Latent(576, 512), 256, "fp8", 7, "no latent pages of fp8"),
-        (Latent(576, 512), 256, "bfloat16", 5, "v6e or later"),
-        (Latent(576, 512), 16, "bfloat16", 6, "power of two from 128"),
+        (CacheSpec(KV(1, 128), Full()), 256, "int8", "v6e", "no pages of int8"),
+        (CacheSpec(KV(1, 128), Full()), 8, "bfloat16", "v6e", "power of two from 16"),
+        (CacheSpec(KV(1, 128), Chunked(10)), 16, "bfloat16", "v6e", "attention chunks of 10"),
+        (CacheSpec(KV(64, 256), Full()), 512, "float32", "v5p", "too large for the chip's vector memory"),
+        (CacheSpec(Latent(576, 512), Full()), 256, "fp8", "tpu7x", "no latent pages of fp8"),
+        (CacheSpec(Latent(576, 512), Full()), 256, "bfloat16", "v5p", "v6e or later"),
+        (CacheSpec(Latent(576, 512), Full()), 16, "bfloat16", "v6e", "power of two from 128"),
     ],
 )
-def test_what_no_kernel_takes_goes_to_xla_with_a_notice(stores, size, dtype, generation, reason, caplog):
+def test_what_no_kernel_takes_goes_to_xla_with_a_notice(spec, size, dtype, chip, reason, caplog):
     notice.cache_clear()
-    pool = TpuBackend(generation=generation).pages(CacheSpec(stores, Full()), 3, size, dtype)
-    assert pool[0].data.shape == (3, size, 128 if isinstance(stores, KV) else 640) and reason in caplog.text
+    pool = TpuBackend(chip=CHIPS[chip]).pages(spec, 3, size, dtype)
+    assert pool == XlaBackend("tpu").pages(spec, 3, size, dtype) and reason in caplog.text
+
+
+@pytest.mark.parametrize("dim", [64, 80, 96, 128, 256])
+def test_a_page_holds_no_padding(dim):
+    (pool,) = jax.tree.leaves(TpuBackend().pages(CacheSpec(KV(3, dim), Full()), 1, 256, "bfloat16"))
+    assert pool.size == 256 * 2 * 3 * dim and pool.shape[-1] % 128 == 0
+
+
+@both_ways
+def test_a_latent_page_table_too_large_for_scalar_memory_goes_in_parts(real, monkeypatch):
+    monkeypatch.setattr(limits, "LATENT_TABLE", 15)  # Two of the four sequences at a time.
+    dtype, atol = ("bfloat16", 0.03) if real else ("float32", 2e-5)
+    check_steps(backend_for(real), SPECS[2], dtype, dtype, atol)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [[300, 1, 5, 0], [1, 256, 255, 1], [2, 1, 1, 1]],
+        [[3, 130, 0, 0], [257, 1, 300, 2]],
+        [[640, 0, 0, 0], [1, 0, 0, 0]],
+    ],
+)
+def test_expanded_latents_equal_plain_attention(real, steps):
+    """Long runs beside short ones, after a cached prefix, and before steps that read what they wrote."""
+    rng, spec, backend = np.random.default_rng(0), CacheSpec(Latent(144, 128), Full()), backend_for(real)
+    dtype, atol = ("bfloat16", 0.03) if real else ("float32", 2e-5)
+    keys, values = (rng.normal(size=(HEADS, *sides)) / 16 for sides in ((32, 128), (128, 64)))
+    queries, latents = rng.normal(size=(4, 641, HEADS, 48)), rng.normal(size=(4, 641, 1, 144))
+    expected = []
+    for q, latent, length in zip(queries, latents[:, :, 0], np.sum(steps, axis=0), strict=True):
+        k = np.concatenate(
+            [np.einsum("tl,nhl->tnh", latent[:, :128], keys), latent[:, None, 128:].repeat(HEADS, 1)], -1
+        )
+        v = np.einsum("tl,nlv->tnv", latent[:, :128], values)
+        expected.append(plain_attention(q[:length], k[:length], v[:length], Full(), np.full(HEADS, -np.inf)))
+    up, table = UpWeights(jnp.asarray(keys, dtype), jnp.asarray(values, dtype)), 1 + rng.permutation(24)
+    pages = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), backend.pages(spec, 25, 128, dtype))
+    attend, done = jax.jit(partial(backend.attend_expanded, spec=spec, scale=0.3)), np.zeros(4, int)
+    for counts in steps:
+        spans = [slice(start, start + count) for start, count in zip(done, counts, strict=True)]
+        done += counts
+        q, k, wanted = (joined(wholes, spans, 640) for wholes in (queries, latents, expected))
+        batch = Ragged(np.cumsum([0, *counts]), done * np.sign(counts), table.reshape(4, 6))
+        assert backend.expands(jnp.asarray(q, dtype), up, pages, batch, spec)
+        result, pages = attend(jnp.asarray(q, dtype), jnp.asarray(k, dtype), up, pages, batch)
+        np.testing.assert_allclose(np.asarray(result, "f"), wanted, atol=atol)
 
 
 @pytest.mark.parametrize(

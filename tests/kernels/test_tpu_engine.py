@@ -1,6 +1,5 @@
 """Whole models on the TPU backend, against transformers."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from tests.recorded import TOKENS, check_engine, recorded
 from tpu_models.engine import llm
 from tpu_models.engine.device import runner
 from tpu_models.evaluation.scoring import log_probs
-from tpu_models.kernels.tpu.backend import TpuBackend
+from tpu_models.kernels.tpu.backend import Pool, TpuBackend
 
 
 @needs_tokamax
@@ -26,7 +25,7 @@ def test_through_the_reference_kernels_on_every_device_there_is(name, monkeypatc
         folder, dtype="float32", block_size=2, num_blocks=64, max_model_len=48, max_num_batched_tokens=4
     )
     assert engine.stats()["backend"] == "tpu" and all(
-        isinstance(x, jax.Array) for x in engine._engine.runner.pools
+        isinstance(x, Pool) for x in engine._engine.runner.pools
     )
     check_engine(engine, expected)
 

@@ -11,6 +11,7 @@ from tests.kernels.tpu_backends import backend_for, both_ways
 from tpu_models.kernels import matmul
 from tpu_models.kernels.base import Packed, notice
 from tpu_models.kernels.tpu.backend import TpuBackend
+from tpu_models.kernels.tpu.chips import CHIPS
 from tpu_models.kernels.tpu.experts import Stack
 from tpu_models.kernels.tpu.table import Table
 from tpu_models.kernels.xla import XlaBackend
@@ -72,8 +73,8 @@ def test_a_padded_embedding_looks_up_and_multiplies():
 
 def test_fp4_is_held_as_int8_only_on_chips_without_it():
     weight, values = quantized((2, 64, 8), FP4, 32)
-    for generation, codes in ((6, INT8), (7, FP4)):
-        held = TpuBackend(generation=generation).arrange(weight, None, ())
+    for chip, codes in (("v6e", INT8), ("tpu7x", FP4)):
+        held = TpuBackend(chip=CHIPS[chip]).arrange(weight, None, ())
         assert held.data.dtype == codes
         np.testing.assert_array_equal(
             np.asarray(held.data).astype("f") * np.repeat(held.scale[:, :, 0], 32, 1), values

@@ -20,6 +20,7 @@ from tpu_models.cli import app
 from tpu_models.engine.device.lora import Selection, Slots
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.select import choose_backend
+from tpu_models.kernels.tpu.chips import CHIPS
 from tpu_models.planning import hlo, libtpu, slices
 from tpu_models.planning.compiling import compile_step
 from tpu_models.planning.deployment import Deployment, abstract_mesh
@@ -117,9 +118,9 @@ def test_training_uses_the_flash_kernel_and_gathers_scattered_parameters(tmp_pat
     assert hlo.weight_copies(text, "args[0"), "which also shows that a gathered weight would be seen"
 
 
-@pytest.mark.parametrize("chip", slices.CHIPS, ids=lambda chip: chip.name)
+@pytest.mark.parametrize("chip", CHIPS.values(), ids=lambda chip: chip.name)
 def test_a_chip_has_the_memory_and_the_devices_that_the_compiler_says(chip):
-    target = chip.slices[1]
+    target = slices.of(chip)[1]
     devices = libtpu.devices_of(target)
     assert len(devices) == target.devices
     part = jax.ShapeDtypeStruct(

@@ -16,6 +16,7 @@ from tpu_models.checkpoints.meshes import default_mesh
 from tpu_models.distributed import hosts
 from tpu_models.engine.device import weights as serving
 from tpu_models.engine.device.encoder import Encoder
+from tpu_models.engine.device.kernels import checked
 from tpu_models.engine.device.lora import Slots
 from tpu_models.engine.device.runner import Runner
 from tpu_models.engine.device.speculation.config import SpeculativeConfig
@@ -144,6 +145,8 @@ class LLM:
             live, mesh = model, mesh or serving.mesh_of(model)
         kernels = choose_backend(backend, mesh, exact=live.embed_tokens.dtype == "float32")
         settings = settings.for_model(live.config, live.embed_tokens.dtype.name, kernels.platform)
+        settings = replace(settings, max_context=kernels.max_context(settings.block_size))
+        kernels = checked(kernels, live, settings, mesh)
         folder = live.origin.folder if live.origin else None
         defaults = Defaults.read(folder, live.origin.config if live.origin else {})
         spelling = Tokenizer(folder if tokenizer is None else hub.locate(tokenizer, None, weights=False))

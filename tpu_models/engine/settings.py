@@ -46,6 +46,8 @@ class Settings:
     max_drafts: int = 0
     lookahead: int = 0
     """Positions that a draft model writes beyond a step."""
+    max_context: int = 2**31
+    """The longest sequence that the backend's kernels take."""
 
     @classmethod
     def of(cls, **given: Any) -> "Settings":
@@ -76,6 +78,12 @@ class Settings:
     def fitted(self, config: DecoderConfig, layout: Layout, page: Any, budget: int) -> "Settings":
         """With the pool sized. `page` is one abstract page of every pool; `budget` is bytes per device."""
         length, groups = self.max_model_len or context_of(config), len(layout.groups)
+        if length > self.max_context:
+            limit = f"The kernels take {self.max_context} tokens in a sequence with this `block_size`"
+            if self.max_model_len:
+                raise ConfigError(f"{limit}. Raise it, or lower `max_model_len`.")
+            _log.warning("%s, of the model's %d.", limit, length)
+            length = self.max_context
         parts = jax.tree.leaves(page)
         page_bytes = groups * sum(
             math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in parts

@@ -1,18 +1,25 @@
 """What a backend provides."""
 
+import dataclasses
+import enum
 import functools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 
 from quantization.tensor import Activations, Weight
-from tpu_models.cache import CacheSpec
+from tpu_models.cache import CacheSpec, Latent
+from tpu_models.kernels import timing
 
 Pages = Any
 """One layer's pool of pages: a pytree of arrays, laid out as its backend likes."""
+TileSizes = tuple[int, ...]
+"""What they mean is each kernel's own affair."""
+Tuned = tuple[tuple[str, TileSizes], ...]
+"""The tiles that were timed fastest, each under the `repr` of its shape."""
 
 
 @functools.cache
@@ -33,6 +40,61 @@ class Ragged(NamedTuple):
     starts: jax.Array
     lengths: jax.Array
     table: jax.Array
+
+
+class Kernel(enum.StrEnum):
+    """The kernels that can each give way to XLA."""
+
+    ATTENTION = "attention"
+    LATENT_ATTENTION = "latent attention"
+    LATENT_PREFILL = "latent prefill"
+    DENSE_ATTENTION = "dense attention"
+    MATMUL = "matmul"
+    EXPERTS = "experts"
+
+    @classmethod
+    def attending(cls, spec: CacheSpec) -> "Kernel":
+        return cls.LATENT_ATTENTION if isinstance(spec.stores, Latent) else cls.ATTENTION
+
+    @classmethod
+    def multiplying(cls, weight: Any) -> "Kernel":
+        return cls.EXPERTS if len(weight.shape) == 3 else cls.MATMUL
+
+
+class UpWeights(NamedTuple):
+    """Latent attention's up-projection, for each head."""
+
+    keys: jax.Array
+    """`[N, key size without the rotary part, latent]`."""
+    values: jax.Array
+    """`[N, latent, V]`."""
+
+
+class AttentionShape(NamedTuple):
+    """What decides the tiles of one device's attention."""
+
+    spec: CacheSpec
+    heads: int
+    page_size: int
+    page_dtype: str
+    decode: bool
+
+
+class ExpertShape(NamedTuple):
+    """What decides the tiles of one device's grouped matmul."""
+
+    inputs: int
+    outputs: int
+    groups: int
+    dtype: str
+
+
+def choose_tiles(
+    shape: AttentionShape | ExpertShape, choices: Sequence[TileSizes], tuned: Tuned
+) -> TileSizes:
+    """The tuned tiles if they are still among the choices, and else the first of those."""
+    kept = dict(tuned).get(repr(shape))
+    return kept if kept is not None and kept in choices else choices[0]
 
 
 class Packed:
@@ -72,6 +134,20 @@ class Backend(ABC):
     """Whether trailing rows of zeros cost its matmuls nothing."""
     activation_dtype: str | None = None
     """Of the activations, if its kernels take one dtype whatever the model's is."""
+    failed: frozenset[str] = frozenset()
+    """The `Kernel`s that failed their check, whose work goes to XLA."""
+    tuned: Tuned = ()
+
+    def adjusted(self, *, failed: frozenset[str] = frozenset(), tuned: Tuned = ()) -> Self:
+        return dataclasses.replace(self, failed=failed, tuned=tuned)  # type: ignore[type-var]
+
+    def max_context(self, page_size: int) -> int:
+        """The longest sequence that its kernels take."""
+        return 2**31
+
+    def why_no_attention(self, spec: CacheSpec, size: int, dtype: str) -> str | None:
+        """The limit that keeps such pages from the backend's own kernel."""
+        return None
 
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
         """Repack an `[out, in]` or `[E, in, out]` weight, reading it piecewise; None leaves it to XLA."""
@@ -111,3 +187,35 @@ class Backend(ABC):
         A latent cache has no `v_TKH`. A sink is one more logit in the softmax, with a value of zero.
         Returns `[T, N, V]` in the dtype of `q_TNH`, zero in the padding rows, and the updated pool.
         """
+
+    def expands(self, q_TNH: Any, up: UpWeights, pages: Pages, batch: Ragged, spec: CacheSpec) -> bool:
+        """Whether to give a step of these shapes to `attend_expanded`."""
+        return False
+
+    def attend_expanded(
+        self,
+        q_TNH: jax.Array,
+        k_T1H: jax.Array,
+        up: UpWeights,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+    ) -> tuple[jax.Array, Pages]:
+        """As `attend` on a latent cache, for queries and results that have not absorbed `up`."""
+        raise TypeError(f"The {self.name} backend expands no latents.")
+
+    def tile_choices(self, shape: AttentionShape | ExpertShape) -> Sequence[TileSizes]:
+        """The tiles that are worth timing, the default first."""
+        return ()
+
+    def seconds(
+        self, make: Callable[[TileSizes], Any], choices: Sequence[TileSizes], arguments: Sequence[Any]
+    ) -> dict[TileSizes, float]:
+        """How long `make(tiles)(*arguments)` takes, for each choice that compiles."""
+        return timing.seconds(make, choices, arguments)
+
+    def bandwidth(self) -> float:
+        """Of one device's memory, in bytes a second."""
+        return timing.host_bandwidth() if self.platform == "cpu" else timing.device_bandwidth()

@@ -1,14 +1,13 @@
 """Choosing the kernels, once, and keeping compiled programs between runs."""
 
 import functools
-import os
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
+from tpu_models.kernels import records
 from tpu_models.kernels.base import Backend, notice
 from tpu_models.kernels.tpu import chips
 from tpu_models.kernels.xla import XlaBackend
@@ -48,12 +47,12 @@ def _named(name: str, mesh: Mesh | None, exact: bool) -> Backend:
 def _native(device: Any, mesh: Mesh | None, exact: bool) -> Backend | str:
     """The device's own kernels, or the reason why it has none."""
     if device.platform == "tpu":
-        generation = chips.generation(device.device_kind)
-        if reason := chips.why_no_kernels(generation):
+        chip = chips.chip_of(device.device_kind)
+        if reason := chips.why_no_kernels(chip.generation):
             return reason
         from tpu_models.kernels.tpu.backend import TpuBackend
 
-        return TpuBackend(generation=generation)
+        return TpuBackend(chip=chip)
     if device.platform == "gpu":
         from tpu_models.kernels.gpu import GpuBackend
 
@@ -71,7 +70,7 @@ def keep_compilations() -> None:
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpu-models" / "jax"
+        folder = records.folder() / "jax"
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:
         notice(f"Compiled programs will not be kept ({error}). Set JAX_COMPILATION_CACHE_DIR to keep them.")

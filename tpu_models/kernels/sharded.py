@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from tpu_models import sharding
 from tpu_models.cache import KV, CacheSpec
-from tpu_models.kernels.base import Backend, Pages, Ragged
+from tpu_models.kernels.base import Backend, Pages, Ragged, UpWeights
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,15 @@ class Heads:
     @property
     def keys_each(self) -> int:
         return -(-self.keys // self.devices)
+
+    def queries_each(self, heads: int) -> int:
+        return self.keys_each * -(-heads // self.keys // self.copies)
+
+    def share(self, spec: CacheSpec) -> CacheSpec:
+        """What one device stores."""
+        return (
+            replace(spec, stores=KV(self.keys_each, spec.stores.dim)) if isinstance(spec.stores, KV) else spec
+        )
 
     def deal_keys(self, k_TKH: jax.Array) -> jax.Array:
         return _pad(jnp.repeat(k_TKH, self.copies, axis=-2), -2, self.devices)
@@ -106,11 +116,37 @@ class ShardedBackend(Backend):
 
         return on_each_device(attend, self.mesh, q_TNH, k_TKH, v_TKH, sinks_N, batch, pages)
 
+    def expands(self, q_TNH: Any, up: UpWeights, pages: Pages, batch: Ragged, spec: CacheSpec) -> bool:
+        tokens, heads, size = q_TNH.shape
+        share = jax.ShapeDtypeStruct((tokens // sharding.attention_ranks(self.mesh), 1, size), q_TNH.dtype)
+        return heads % self.mesh.shape.get("model", 1) == 0 and self.each.expands(
+            share, up, pages, batch, spec
+        )
+
+    def attend_expanded(
+        self,
+        q_TNH: jax.Array,
+        k_T1H: jax.Array,
+        up: UpWeights,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+    ) -> tuple[jax.Array, Pages]:
+        by_head = sharding.partition(self.mesh.shape, ("batch", "heads"), q_TNH.shape)
+        by_device = sharding.partition(self.mesh.shape, ("device",), (self.mesh.size,))
+        by_rank = PartitionSpec(by_head[0])
+        return jax.shard_map(
+            partial(self.each.attend_expanded, spec=spec, scale=scale),
+            mesh=self.mesh,
+            in_specs=(by_head, by_rank, PartitionSpec(by_head[1]), by_device, by_rank),
+            out_specs=(by_head, by_device),
+            check_vma=False,
+        )(q_TNH, k_T1H, up, pages, batch)
+
     def _share(self, spec: CacheSpec) -> CacheSpec:
-        if not isinstance(spec.stores, KV):
-            return spec
-        heads = Heads(spec.stores.heads, self.mesh.shape.get("model", 1))
-        return replace(spec, stores=KV(heads.keys_each, spec.stores.dim))
+        return Heads(spec.stores.heads, self.mesh.shape.get("model", 1)).share(spec)
 
 
 def across(backend: Backend, mesh: Mesh | None) -> Backend:

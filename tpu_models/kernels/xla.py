@@ -5,7 +5,7 @@ memory does not depend on them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from jax import lax
 
 from quantization.tensor import Activations
 from tpu_models.cache import KV, CacheSpec, Latent
-from tpu_models.kernels.base import Backend, Ragged
+from tpu_models.kernels.base import Backend, Ragged, Tuned
 from tpu_models.kernels.columns import Columns
 from tpu_models.kernels.dense import MASKED, einsum
 from tpu_models.kernels.grouped import tile_of
@@ -73,7 +73,12 @@ class Store(NamedTuple):
 @dataclass(frozen=True)
 class XlaBackend(Backend):
     platform: str = "cpu"
+    failed: frozenset[str] = field(default=frozenset(), kw_only=True)
+    tuned: Tuned = field(default=(), kw_only=True)
     name = "xla"
+
+    def why_no_attention(self, spec: CacheSpec, size: int, dtype: str) -> str | None:
+        return "plain XLA was chosen"
 
     def arrange(self, weight: Any, activations: Activations | None, axes: Sequence[str | None]) -> Any:
         turned = self.platform == "tpu" and isinstance(weight, qwix.QArray) and weight.ndim == 2
@@ -135,11 +140,16 @@ def write(
     k_TKH: jax.Array, v_TKH: jax.Array | None, pages: tuple[Store, ...], batch: Ragged
 ) -> tuple[Store, ...]:
     """The pool, with a step's keys and values in their pages."""
-    rows, (count, size) = jnp.arange(len(k_TKH)), pages[0].data.shape[:2]
-    owner, positions = _locate(rows, batch)
-    page = jnp.where(rows < batch.starts[-1], batch.table[owner, positions // size], count)
+    page, slot = slots(len(k_TKH), batch, *pages[0].data.shape[:2])
     written = [k_TKH] if v_TKH is None else [k_TKH, v_TKH]
-    return tuple(store.write(page, positions % size, x) for store, x in zip(pages, written, strict=True))
+    return tuple(store.write(page, slot, x) for store, x in zip(pages, written, strict=True))
+
+
+def slots(tokens: int, batch: Ragged, count: int, size: int) -> tuple[jax.Array, jax.Array]:
+    """Each row's page, and its place there. Padding gets page `count`, which is past the pool's end."""
+    rows = jnp.arange(tokens)
+    owner, positions = _locate(rows, batch)
+    return jnp.where(rows < batch.starts[-1], batch.table[owner, positions // size], count), positions % size
 
 
 def _locate(rows: jax.Array, batch: Ragged) -> tuple[jax.Array, jax.Array]:

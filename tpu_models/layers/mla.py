@@ -1,6 +1,7 @@
 """Multi-head latent attention (arXiv 2405.04434)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,13 @@ from flax import nnx
 
 from quantization.ops import round_activations
 from tpu_models.cache import CacheSpec, Full, Latent
+from tpu_models.kernels.base import UpWeights
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.fields import Size
 from tpu_models.layers.linear import Linear, PerHeadLinear, project
 from tpu_models.layers.norm import RMSNorm
 from tpu_models.layers.params import Init
-from tpu_models.layers.passes import Pass
+from tpu_models.layers.passes import PagedPass, Pass
 from tpu_models.layers.rope import YarnRope
 
 _LATENT_EPS = 1e-6  # transformers does not give these two norms the config's value.
@@ -99,11 +101,27 @@ class LatentAttention(nnx.Module):
 
         if isinstance(up, Absorbed):
             latent = round_activations(latent, up.activations) if up.activations else latent
-            q, k, v = up.keys(q), latent, None
+            heads = self._attend_to_latents(up, q, q_rotary, _joined(latent, k_rotary), pass_)
         else:
             k, v = jnp.split(up(latent).reshape(by_head), [config.qk_nope_head_dim], axis=-1)
-            k_rotary = jnp.broadcast_to(k_rotary, q_rotary.shape)
-        q, k = jnp.concatenate([q, q_rotary], axis=-1), jnp.concatenate([k, k_rotary], axis=-1)
-        heads = pass_.attend(q, k, v, spec=self.cache, scale=self.scale)
-        heads = up.values(heads) if isinstance(up, Absorbed) else heads
+            k = _joined(k, jnp.broadcast_to(k_rotary, q_rotary.shape))
+            heads = pass_.attend(_joined(q, q_rotary), k, v, spec=self.cache, scale=self.scale)
         return self.o_proj(heads.reshape(*x.shape[:-1], -1))
+
+    def _attend_to_latents(
+        self, up: Absorbed, q: jax.Array, q_rotary: jax.Array, k: jax.Array, pass_: Pass
+    ) -> jax.Array:
+        """Absorbing suits a few queries. For a large step a backend may expand the cache as it reads it."""
+        how: dict[str, Any] = {"spec": self.cache, "scale": self.scale}
+        if isinstance(pass_, PagedPass):
+            weights = UpWeights(up.keys.weight.get_value(), up.values.weight.get_value())
+            whole = _joined(q, q_rotary)
+            (pages,), (batch,) = pass_.pools, pass_.batches
+            if pass_.backend.expands(whole, weights, pages, batch, self.cache):
+                heads, pass_.pools[0] = pass_.backend.attend_expanded(whole, k, weights, pages, batch, **how)
+                return heads
+        return up.values(pass_.attend(_joined(up.keys(q), q_rotary), k, None, **how))
+
+
+def _joined(plain: jax.Array, rotary: jax.Array) -> jax.Array:
+    return jnp.concatenate([plain, rotary], axis=-1)

@@ -39,6 +39,7 @@ class Deployment:
     @classmethod
     def of(cls, model: CausalLM, slice: Slice, mesh: Any, backend: Backend, given: Settings) -> "Deployment":
         settings = given.for_model(model.config, model.embed_tokens.dtype.name, "tpu")
+        settings = replace(settings, max_context=backend.max_context(settings.block_size))
         served = serving.prepare(jax.tree.map(lambda leaf: leaf, model), backend, mesh)
         return cls(slice, mesh, backend, served, settings)
 

@@ -85,7 +85,7 @@ def plan(
     model, generation = abstract(), target.chip.generation
     on: Any = abstract_mesh(model, target, mesh)
     native = backend != "xla" and generation >= chips.FIRST_WITH_KERNELS
-    kernels: Backend = TpuBackend(generation=generation) if native else XlaBackend("tpu")
+    kernels: Backend = TpuBackend(chip=target.chip) if native else XlaBackend("tpu")
     if devices:
         on = sharding.make_mesh(on.shape, devices)
         kernels = choose_backend(backend, on)
@@ -137,7 +137,7 @@ def _with_remedies(
         return light and Deployment.of(model, target, mesh, tried.backend, tried.settings).fits()
 
     with _quiet():
-        smallest = next((each.name for each in tried.slice.chip.slices if fits(model, each)), None)
+        smallest = next((each.name for each in slices.of(tried.slice.chip) if fits(model, each)), None)
         fitting = (name for name in _RECIPES if fits(abstract(quantization=name), tried.slice, given))
         recipe = next(fitting, None)
     return replace(result, smallest_slice=smallest, recipe=recipe)

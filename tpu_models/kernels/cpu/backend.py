@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import numpy as np
 
 from quantization.tensor import Activations, QuantizedTensor, Weight
 from tpu_models.cache import CacheSpec, Chunked, Full, Latent, Sliding
-from tpu_models.kernels.base import Backend, Packed, Ragged, notice
+from tpu_models.kernels.base import Backend, Kernel, Packed, Pages, Ragged, Tuned, notice
 from tpu_models.kernels.cpu import library, packing
 from tpu_models.kernels.cpu.arena import Arena
+from tpu_models.kernels.xla import XlaBackend
 from weight_mapping.errors import ConfigError
 
 _UNIT = 16
@@ -43,7 +45,7 @@ class CpuBackend(Backend):
         self._arena = Arena()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, CpuBackend) and other.isa == self.isa
+        return isinstance(other, CpuBackend) and (other.isa, other.failed) == (self.isa, self.failed)
 
     def __hash__(self) -> int:
         return hash(self.isa)
@@ -51,7 +53,15 @@ class CpuBackend(Backend):
     def __repr__(self) -> str:
         return f"CpuBackend({self.isa!r})"
 
+    def adjusted(self, *, failed: frozenset[str] = frozenset(), tuned: Tuned = ()) -> Self:
+        """It has no tiles to tune."""
+        other = type(self)(self.isa, exact=self._exact)
+        other.failed = failed
+        return other
+
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
+        if Kernel.multiplying(weight) in self.failed:
+            return None
         packed = packing.pack(weight, activations, self.isa, self._arena)
         if packed is None:
             kind = weight.abstract.qvalue.dtype if isinstance(weight, QuantizedTensor) else weight.dtype
@@ -60,7 +70,9 @@ class CpuBackend(Backend):
             )
         return packed and dataclasses.replace(packed, exact=self._exact)
 
-    def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pool:
+    def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
+        if Kernel.attending(spec) in self.failed:
+            return XlaBackend().pages(spec, count, size, dtype)
         if dtype not in _PAGE_BYTES:
             raise ConfigError(f"Pages cannot be {dtype!r}. Use one of {', '.join(_PAGE_BYTES)}.")
         stores, width = spec.stores, _PAGE_BYTES[dtype]
@@ -74,13 +86,17 @@ class CpuBackend(Backend):
         q_TNH: jax.Array,
         k_TKH: jax.Array,
         v_TKH: jax.Array | None,
-        pages: Pool,
+        pages: Pages,
         batch: Ragged,
         *,
         spec: CacheSpec,
         scale: float,
         sinks_N: jax.Array | None,
-    ) -> tuple[jax.Array, Pool]:
+    ) -> tuple[jax.Array, Pages]:
+        if not isinstance(pages, Pool):
+            return XlaBackend().attend(
+                q_TNH, k_TKH, v_TKH, pages, batch, spec=spec, scale=scale, sinks_N=sinks_N
+            )
         latent = isinstance(spec.stores, Latent)
         if latent != (v_TKH is None):
             raise ConfigError("A latent cache takes no values, and every other cache needs them.")

@@ -6,7 +6,7 @@ for any group size. A step too small to fill the card is also split along the co
 """
 
 import math
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from tpu_models.cache import KV, CacheSpec, Latent
-from tpu_models.kernels.base import Ragged
+from tpu_models.kernels.base import AttentionShape, Ragged, TileSizes
 from tpu_models.kernels.dense import MASKED
 from tpu_models.kernels.gpu.blocks import Tiling, divide, dot, launch, load, ragged_tiles, side, store
 from tpu_models.kernels.xla import Store
@@ -30,17 +30,22 @@ def fits(stores: KV | Latent) -> bool:
     return stores.value_dim <= 512 and stores.dim - stores.value_dim <= 64
 
 
-def choose_tiling(q_TNH: jax.Array, sequences: int, spec: CacheSpec) -> Tiling:
-    tokens, heads, _ = q_TNH.shape
-    group, width = heads // spec.stores.heads, side(spec.stores.value_dim)
-    if q_TNH.dtype == jnp.float32:
-        rows, columns, warps, stages = 16, 16, 4, 1
-    elif width > 128:
-        rows, columns, warps, stages = side(group if tokens <= sequences else 32, 32), 32, 8, 2
-    elif tokens <= sequences:
-        rows, columns, warps, stages = side(group, 64), 64, 4, 3
+def tile_choices(shape: AttentionShape) -> list[TileSizes]:
+    """Rows, columns, warps and stages, the default first."""
+    group = shape.heads // shape.spec.stores.heads
+    if side(shape.spec.stores.value_dim) > 128:
+        usual = (side(group if shape.decode else 32, 32), 32, 8, 2)
     else:
-        rows, columns, warps, stages = 128, 64, 8, 3
+        usual = (side(group, 64), 64, 4, 3) if shape.decode else (128, 64, 8, 3)
+    rows = [usual[0]] if shape.decode else [usual[0], usual[0] // 2]
+    others = product(rows, (usual[1] // 2, usual[1], 2 * usual[1]), (4, 8), (2, 3))
+    return list(dict.fromkeys([usual, *others]))
+
+
+def choose_tiling(q_TNH: jax.Array, sequences: int, spec: CacheSpec, tiles: TileSizes) -> Tiling:
+    tokens, heads, _ = q_TNH.shape
+    group = heads // spec.stores.heads
+    rows, columns, warps, stages = (16, 16, 4, 1) if q_TNH.dtype == jnp.float32 else tiles
     programs = spec.stores.heads * max(sequences * pl.cdiv(group, rows), tokens * group // rows)
     splits = min(32, pl.next_power_of_2(pl.cdiv(1024, programs))) if tokens <= sequences else 1
     return Tiling(rows, columns, splits, warps, stages)
@@ -54,12 +59,13 @@ def paged_attention(
     spec: CacheSpec,
     scale: float,
     sinks_N: jax.Array | None,
+    tiles: TileSizes,
     interpret: bool,
 ) -> jax.Array:
     """Attention over pages that already hold the step's own keys and values."""
     (tokens, heads, _), stores = q_TNH.shape, spec.stores
-    tiling, group = choose_tiling(q_TNH, len(batch.lengths), spec), heads // stores.heads
-    tiles = ragged_tiles(jnp.diff(batch.starts) * group, tokens * group, tiling.rows)
+    tiling, group = choose_tiling(q_TNH, len(batch.lengths), spec, tiles), heads // stores.heads
+    row_tiles = ragged_tiles(jnp.diff(batch.starts) * group, tokens * group, tiling.rows)
     page_size, dtype, block = pages[0].data.shape[1], q_TNH.dtype, tiling.columns
     # A latent key is read as its value and the rest, so that the value is read once.
     edges = sorted({0, stores.value_dim, stores.dim})
@@ -144,8 +150,8 @@ def paged_attention(
         store(out, token, head, at, value=result, mask=at < stores.value_dim)
 
     shape = (tokens, heads, tiling.splits, stores.value_dim)
-    arguments = (q_TNH, pages, tiles, batch.lengths, batch.table, sinks_N)
-    programs = len(tiles) * tiling.splits * stores.heads
+    arguments = (q_TNH, pages, row_tiles, batch.lengths, batch.table, sinks_N)
+    programs = len(row_tiles) * tiling.splits * stores.heads
     if tiling.splits == 1:
         result = launch(attention, jax.ShapeDtypeStruct(shape, dtype), programs, tiling, interpret)(
             *arguments

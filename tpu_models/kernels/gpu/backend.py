@@ -1,5 +1,6 @@
 """The GPU backend: XLA's pages, with Pallas kernels that read them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,17 @@ import jax.numpy as jnp
 
 from quantization.tensor import FP8, Activations, QuantizedTensor, Weight
 from tpu_models.cache import CacheSpec
-from tpu_models.kernels.base import Packed, Ragged, notice
-from tpu_models.kernels.gpu.attention import fits, paged_attention
+from tpu_models.kernels.base import (
+    AttentionShape,
+    ExpertShape,
+    Kernel,
+    Packed,
+    Ragged,
+    TileSizes,
+    choose_tiles,
+    notice,
+)
+from tpu_models.kernels.gpu.attention import fits, paged_attention, tile_choices
 from tpu_models.kernels.gpu.blocks import addressable
 from tpu_models.kernels.gpu.matrix import CODES, read_matrix
 from tpu_models.kernels.gpu.packed import GpuPacked
@@ -28,6 +38,8 @@ class GpuBackend(XlaBackend):
     packs = True
 
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
+        if Kernel.multiplying(weight) in self.failed:
+            return None
         data = weight.abstract.qvalue if isinstance(weight, QuantizedTensor) else weight
         if reason := self._obstacle(data) or _odd_codes(weight):
             notice(
@@ -35,6 +47,13 @@ class GpuBackend(XlaBackend):
             )
             return None
         return GpuPacked(read_matrix(weight), activations, self.interpret)
+
+    def why_no_attention(self, spec: CacheSpec, size: int, dtype: str) -> str | None:
+        too_wide = None if fits(spec.stores) else f"keys of {spec.stores.dim} numbers are too long"
+        return self._obstacle(self.pages(spec, 1, size, dtype)[0].data) or too_wide
+
+    def tile_choices(self, shape: AttentionShape | ExpertShape) -> Sequence[TileSizes]:
+        return tile_choices(shape) if isinstance(shape, AttentionShape) else ()
 
     def attend(
         self,
@@ -48,13 +67,17 @@ class GpuBackend(XlaBackend):
         scale: float,
         sinks_N: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Store, ...]]:
-        too_wide = not fits(spec.stores) and f"keys of {spec.stores.dim} numbers are too long"
-        if reason := self._obstacle(pages[0].data) or too_wide:
+        size = pages[0].data.shape[1]
+        dtype = "fp8" if pages[0].numbers == FP8.name else pages[0].numbers
+        if reason := self._obstacle(pages[0].data) or self.why_no_attention(spec, size, dtype):
             notice(f"Attention runs on plain XLA, which is slower than the GPU kernel: {reason}.")
+        if reason or Kernel.attending(spec) in self.failed:
             return super().attend(q_TNH, k_TKH, v_TKH, pages, batch, spec=spec, scale=scale, sinks_N=sinks_N)
         batch = Ragged(*map(jnp.asarray, batch))
         pages = write(k_TKH, v_TKH, pages, batch)
-        settings: dict[str, Any] = {"spec": spec, "scale": scale, "interpret": self.interpret}
+        shape = AttentionShape(spec, q_TNH.shape[1], size, dtype, decode=len(q_TNH) <= len(batch.lengths))
+        tiles = choose_tiles(shape, tile_choices(shape), self.tuned)
+        settings: dict[str, Any] = {"spec": spec, "scale": scale, "tiles": tiles, "interpret": self.interpret}
         return paged_attention(q_TNH, pages, batch, sinks_N=sinks_N, **settings), pages
 
     def _obstacle(self, array: Any) -> str | None:

@@ -1,94 +1,150 @@
-"""Our calls of tokamax's paged attention kernels, which write the step's keys and values themselves."""
+"""Our call of tokamax's ragged paged attention, which writes the step's keys and values itself.
 
+Its public function fixes the size of the schedule, which a long step would overrun. So this runs the same two
+passes from the kernel's parts.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from quantization.tensor import FP8
-from tpu_models.cache import KV, CacheSpec, Chunked, Latent, Sliding
+from tpu_models.cache import Sliding
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.tpu import library
 from tpu_models.kernels.tpu.chips import LANES, round_up
-from tpu_models.kernels.tpu.chunks import by_chunk
-
-_SCALE = jnp.float32
-
-
-def pool(stores: KV | Latent, count: int, size: int, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
-    """Numbers narrower than 32 bits are packed into words along an axis of their own."""
-    packing = 4 // dtype.itemsize
-    shape: tuple[int, ...]
-    if isinstance(stores, Latent):
-        shape = (round_up(stores.value_dim, LANES) + round_up(stores.dim - stores.value_dim, LANES), size)
-    elif dtype == FP8:  # Each key and value is followed by the bytes of its scale.
-        shape = (
-            2 * stores.heads,
-            round_up(stores.dim + jnp.dtype(_SCALE).itemsize, 32) // packing,
-            packing,
-            size,
-        )
-    else:
-        shape = (size, 2 * stores.heads // packing, packing, round_up(stores.dim, LANES))
-    return jax.ShapeDtypeStruct((count, *shape), dtype)
+from tpu_models.kernels.tpu.limits import SCALE, Paging, Tiles, most_tiles
+from tpu_models.kernels.xla import slots
 
 
 def attend(
     q_TNH: jax.Array,
     k_TKH: jax.Array,
-    v_TKH: jax.Array | None,
+    v_TKH: jax.Array,
     pages: jax.Array,
     batch: Ragged,
     *,
-    spec: CacheSpec,
+    paging: Paging,
     scale: float,
     sinks_N: jax.Array | None,
-    reference: bool,
+    tiles: tuple[Tiles, Tiles] | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """As `Backend.attend`. `reference` takes tokamax's plain JAX form of each kernel, which runs anywhere."""
-    tokamax = library.load()
-    from tokamax._src.ops.experimental.mla.api import multi_head_latent_attention
-
-    live = jnp.arange(len(q_TNH)) < batch.starts[-1]
-    if isinstance(spec.reach, Chunked):
-        size = pages.shape[-1 if v_TKH is None or pages.dtype == FP8 else 1]
-        batch = by_chunk(batch, len(q_TNH), spec.reach.size, size)
-    window = spec.reach.size if isinstance(spec.reach, Sliding) else None
-    options: dict[str, Any] = {"sm_scale": scale, "sliding_window": window, "implementation": "mosaic_tpu"}
-    # The backend has chosen by the chip that the program is for, which need not be this machine's.
-    with tokamax.config.cross_compile(True):
-        if v_TKH is None:
-            options |= {"implementation": "xla", "s_dtype": jnp.float32} if reference else {}
-            q, q_rotary = jnp.split(q_TNH, [spec.stores.value_dim], axis=-1)
-            k, k_rotary = jnp.split(k_TKH[:, 0].astype(pages.dtype), [spec.stores.value_dim], axis=-1)
-            result, pages = multi_head_latent_attention(
-                q.swapaxes(0, 1), q_rotary, k, k_rotary, pages, *_metadata(batch), **options
-            )
-            result = result.swapaxes(0, 1)[..., : spec.stores.value_dim]
+    """`tiles` are for decode and prefill. None takes tokamax's plain JAX form, which runs anywhere."""
+    size, reach = q_TNH.shape[-1], paging.spec.reach
+    q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, paging.head_size - size))) for x in (q_TNH, k_TKH, v_TKH))
+    (k, k_scale), (v, v_scale) = _stored(k, pages.dtype), _stored(v, pages.dtype)
+    # The kernel keeps its scores and sums in the dtype of its result, which takes the place of the queries.
+    arrays = (q.astype(jnp.float32), k, v, k_scale, v_scale, pages, batch)
+    sinks = None if sinks_N is None else sinks_N.astype(jnp.float32)
+    window = reach.size if isinstance(reach, Sliding) else None
+    with library.precision_for(pages):
+        if tiles is None:
+            result, pages = _reference(*arrays, sinks, paging, scale, window)
         else:
-            options |= {"implementation": "reference"} if reference else {}
-            if pages.dtype == FP8:
-                (k_TKH, k_scale), (v_TKH, v_scale) = _scaled(k_TKH), _scaled(v_TKH)
-                options |= {"use_per_token_scale": True, "per_token_scale_dtype": jnp.dtype(_SCALE).name}
-                options |= {"dynamic_k_scale": k_scale, "dynamic_v_scale": v_scale}
-                options |= {"kv_layout": "SEQ_ALONG_LANE"}
-            k, v = k_TKH.astype(pages.dtype), v_TKH.astype(pages.dtype)
-            result, pages = tokamax.ops.ragged_paged_attention(
-                q_TNH, k, v, pages, *_metadata(batch), sinks_N, **options
-            )
-    return jnp.where(live[:, None, None], result, 0), pages
+            result, pages = _kernel(*arrays, sinks, paging, scale, window, tiles)
+    return result[..., :size].astype(q_TNH.dtype), pages
 
 
-def _metadata(batch: Ragged) -> tuple[jax.Array, ...]:
-    """The kernels take a faster pass over the leading sequences that have one new token."""
-    starts, lengths, table = map(jnp.asarray, batch)
-    counts = jnp.diff(starts)
-    decoding = jnp.min(jnp.where(counts == 1, len(counts), jnp.arange(len(counts))))
-    return lengths, table.ravel(), starts, jnp.stack([decoding, decoding, jnp.sum(counts > 0)])
-
-
-def _scaled(x_TKH: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _stored(x_TKH: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array | None]:
+    """The numbers for a page, and for fp8 each head's scale."""
+    if dtype != FP8:
+        return x_TKH.astype(dtype), None
     limit = float(jnp.finfo(FP8).max)
-    largest = jnp.abs(x_TKH).max(-1).astype(_SCALE)
+    largest = jnp.abs(x_TKH).max(-1).astype(SCALE)
     scale = jnp.where(largest > 0, largest / limit, 1.0)
-    return jnp.clip(x_TKH / scale[..., None], -limit, limit), scale
+    return jnp.clip(x_TKH / scale[..., None], -limit, limit).astype(FP8), scale
+
+
+def _kernel(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    k_scale: jax.Array | None,
+    v_scale: jax.Array | None,
+    pages: jax.Array,
+    batch: Ragged,
+    sinks: jax.Array | None,
+    paging: Paging,
+    scale: float,
+    window: int | None,
+    tiles: tuple[Tiles, Tiles],
+) -> tuple[jax.Array, jax.Array]:
+    library.load()
+    from jax.experimental.pallas import tpu as pltpu
+    from tokamax._src.ops.batched_rpa.kernel import configs, kernel, schedule, scheduler, wrapper
+
+    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
+    lengths, table, starts, distribution = library.metadata(batch)
+    layout = configs.KVLayout["SEQ_ALONG_LANE" if paging.tokens_in_lanes else "HEAD_ALONG_SUBLANE"]
+    lowest = float(jnp.finfo(jnp.float32).min)
+    model = configs.ModelConfigs(heads, kv_heads, size, lowest, sm_scale=scale, sliding_window=window)
+    serving = configs.ServingConfigs(
+        num_seqs=len(lengths),
+        page_size=paging.size,
+        total_q_tokens=tokens,
+        num_page_indices=len(table),
+        dtype_q=q.dtype,
+        dtype_kv=pages.dtype,
+        dtype_out=q.dtype,
+        per_token_scale=k_scale is not None,
+        per_token_scale_dtype=None if k_scale is None else SCALE,
+        kv_layout=layout,
+    )
+    rows, new, spread_sinks = wrapper.prepare_inputs(
+        q, k, v, q.dtype, pages.dtype, k_scale, v_scale, layout, paging.size, sinks
+    )
+    counts = jnp.diff(starts)
+    cached = lengths - counts
+    for mode, each in zip((configs.RpaCase.DECODE, configs.RpaCase.MIXED), tiles, strict=True):
+        blocks = configs.BlockSizes(each.queries, each.chunk, each.keys, each.batch)
+        config = configs.RpaConfigs(blocks, model, serving, mode, pltpu.get_tpu_info().vmem_capacity_bytes)
+        # The schedule is written in whole pieces, the last of which may be empty.
+        piece = schedule.RpaSchedule.max_steps_ub(config) * each.batch
+        needed = most_tiles(each, tokens, len(lengths), batch.table.shape[1] * paging.size, window)
+        config = replace(config, serve=replace(serving, max_schedule_size_multiplier=needed // piece + 1))
+        config.validate_inputs(q, k, v, pages, lengths, table, starts, distribution, sinks)
+        planned = scheduler.generate_rpa_metadata(
+            starts, cached, cached, counts, distribution, table, config, scheduler=scheduler.BaseScheduler()
+        )
+        rows, pages, _ = kernel.rpa_kernel(planned, rows, new, pages, None, spread_sinks, cfgs=config)
+    return wrapper.prepare_outputs(rows)[..., :size].swapaxes(0, 1).reshape(q.shape), pages
+
+
+def _reference(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    k_scale: jax.Array | None,
+    v_scale: jax.Array | None,
+    pages: jax.Array,
+    batch: Ragged,
+    sinks: jax.Array | None,
+    paging: Paging,
+    scale: float,
+    window: int | None,
+) -> tuple[jax.Array, jax.Array]:
+    attend = library.load().ops.ragged_paged_attention
+    options: dict[str, Any] = {"sm_scale": scale, "sliding_window": window, "implementation": "reference"}
+    if not paging.tokens_in_lanes:
+        return attend(q, k, v, pages, *library.metadata(batch), sinks, **options)
+    # tokamax's reference knows the other layout alone, so this writes the pages and gives it a decoded copy.
+    size, (count, vectors, words, packing, _) = paging.head_size, pages.shape
+    new = jnp.stack([k, v], axis=2).reshape(len(k), vectors, size)
+    if k_scale is not None and v_scale is not None:
+        scales = jnp.stack([k_scale, v_scale], axis=2).reshape(len(k), vectors)
+        new = jnp.concatenate([new, lax.bitcast_convert_type(scales, FP8)], axis=-1)
+    bits = f"uint{8 * pages.dtype.itemsize}"  # A scale's bytes may spell NaN, which a copy need not keep.
+    new = jnp.pad(new.view(bits), ((0, 0), (0, 0), (0, words * packing - new.shape[-1])))
+    page, slot = slots(len(k), batch, count, paging.size)
+    held = pages.view(bits).at[page, ..., slot].set(new.reshape(-1, vectors, words, packing), mode="drop")
+    by_token = jnp.moveaxis(held, -1, 1).reshape(count, paging.size, vectors, 1, -1)
+    decoded = by_token[..., :size].view(pages.dtype).astype(jnp.float32)
+    if k_scale is not None:
+        decoded *= lax.bitcast_convert_type(by_token[..., size : size + SCALE.itemsize], SCALE)[..., None]
+    decoded = jnp.pad(decoded, [(0, 0)] * 4 + [(0, round_up(size, LANES) - size)])
+    k, v = k.astype(jnp.float32), v.astype(jnp.float32)
+    result, _ = attend(q, k, v, decoded, *library.metadata(batch), sinks, skip_kv_update=True, **options)
+    return result, held.view(pages.dtype)

@@ -3,20 +3,14 @@
 import jax.numpy as jnp
 
 from tpu_models.kernels.base import Ragged
-from weight_mapping.errors import ConfigError
 
 
 def by_chunk(batch: Ragged, tokens: int, chunk: int, page_size: int) -> Ragged:
-    """The rows stay where they are."""
+    """The rows stay where they are. A chunk is a whole number of pages."""
     starts, lengths, table = map(jnp.asarray, batch)
     pages, counts = chunk // page_size, jnp.diff(starts)
     if table.shape[1] <= pages:
         return batch
-    if chunk % page_size:
-        raise ConfigError(
-            f"The TPU kernel needs a `block_size` that divides the model's attention chunks of {chunk} "
-            f'tokens, not {page_size}. Change it, or use backend="xla".'
-        )
     begins = lengths - counts
     pieces = jnp.where(counts > 0, (lengths - 1) // chunk - begins // chunk + 1, 0)
     ends = jnp.cumsum(pieces)

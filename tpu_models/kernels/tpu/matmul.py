@@ -38,6 +38,11 @@ def widened(weight: qwix.QArray, *, has_fp4: bool) -> tuple[jax.Array, jax.Array
     return codes, scale, zero_point
 
 
+def readable(x: jax.Array) -> jax.Array:
+    """A kernel cannot load float16."""
+    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
+
+
 @jax.jit
 def _doubled(codes: jax.Array) -> jax.Array:
     """Twice any e2m1 number is a whole number."""
@@ -76,7 +81,7 @@ class Tiled(Packed):
         return [each._matmul(rows)[:, : each.outputs].reshape(*x.shape[:-1], -1) for each in weights]
 
     def _matmul(self, x: jax.Array) -> jax.Array:
-        x = round_activations(x, self.activations) if self.activations else x
+        x = readable(round_activations(x, self.activations) if self.activations else x)
         parts = jax.tree.leaves(self.parts)
         if (mesh := sharding.mesh_under(parts[0])) is None:
             return _product(x, parts, self.interpret)
@@ -97,7 +102,9 @@ def _product(x: jax.Array, parts: list[jax.Array], interpret: bool) -> jax.Array
     (inputs, outputs), groups = parts[0].shape, len(parts[1])
     unit = LANES if groups == 1 else math.lcm(LANES, inputs // groups)
     depth = max((n for n in range(unit, max(unit, _DEPTH) + 1, unit) if inputs % n == 0), default=inputs)
-    rows, columns = min(len(x), _ROWS), min(outputs, _COLUMNS if depth <= 4 * _DEPTH else LANES)
+    deep = depth > 4 * _DEPTH  # Where no tile divides the inputs, they go whole.
+    rows = min(len(x), _ROWS // 4 if deep else _ROWS)
+    columns = min(outputs, LANES if deep else _COLUMNS)
     scales = pl.BlockSpec(
         (max(1, groups * depth // inputs), 1, columns), lambda i, j, k: (k if groups > 1 else 0, 0, j)
     )
@@ -128,6 +135,6 @@ def _kernel(x: Any, codes: Any, scale: Any, *rest: Any) -> None:
 
     values = codes[...].astype(jnp.float32).reshape(scale.shape[0], -1, codes.shape[1])
     values = (values - zero_point[0][...] if zero_point else values) * scale[...]
-    result[...] += jnp.dot(
-        x[...], values.reshape(codes.shape).astype(x.dtype), preferred_element_type=jnp.float32
-    )
+    values = values.reshape(codes.shape).astype(x.dtype)
+    precision = "highest" if x.dtype == jnp.float32 else "default"
+    result[...] += jnp.dot(x[...], values, precision=precision, preferred_element_type=jnp.float32)

@@ -1,0 +1,65 @@
+"""The kernels that a model needs, each checked before an engine first uses it."""
+
+from dataclasses import replace
+
+from flax import nnx
+from jax.sharding import Mesh
+
+from tpu_models.distributed import hosts
+from tpu_models.engine.settings import Settings
+from tpu_models.kernels.base import Backend
+from tpu_models.kernels.checks import tuning, verdicts
+from tpu_models.kernels.checks.cases import AttentionCase, MatmulCase
+from tpu_models.kernels.sharded import Heads
+from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.linear import Matrix
+from tpu_models.layers.mla import LatentAttention
+
+
+def checked(backend: Backend, model: CausalLM, settings: Settings, mesh: Mesh | None) -> Backend:
+    """With the tiles that `tune` kept, and without the kernels that fail. The model may be abstract.
+
+    Every host must compile the same step, so all follow the first.
+    """
+    tuned = tuning.kept(backend)
+    cases = [*attention_cases(backend, model, settings, mesh), *matmul_cases(backend, model)]
+    failed, tuned = hosts.lead((sorted(verdicts.failures(backend.adjusted(tuned=tuned), cases)), tuned), mesh)
+    return backend.adjusted(
+        failed=frozenset(failed), tuned=tuple((key, tuple(sizes)) for key, sizes in tuned)
+    )
+
+
+def attention_cases(
+    backend: Backend, model: CausalLM, settings: Settings, mesh: Mesh | None
+) -> list[AttentionCase]:
+    """With the heads that one device has."""
+    cases = []
+    for layer, spec in zip(model.layers, model.cache_specs, strict=True):
+        heads = Heads(spec.stores.heads, 1 if mesh is None else mesh.shape.get("model", 1))
+        case = AttentionCase(
+            heads.share(spec),
+            heads.queries_each(model.config.num_attention_heads),
+            settings.block_size,
+            settings.kv_cache_dtype,
+            _activation_dtype(backend, model),
+            sinks=getattr(layer.self_attn, "sinks", None) is not None,
+        )
+        cases.append(case)
+        if isinstance(layer.self_attn, LatentAttention):
+            config = layer.self_attn.config
+            cases.append(replace(case, expanded=(config.qk_nope_head_dim, config.v_head_dim)))
+    return list(dict.fromkeys(cases))
+
+
+def matmul_cases(backend: Backend, model: CausalLM) -> list[MatmulCase]:
+    """One for each format of weight."""
+    matrices = (module for _, module in nnx.iter_modules(model) if isinstance(module, Matrix))
+    return list(dict.fromkeys(matmul_case(backend, model, matrix) for matrix in matrices))
+
+
+def matmul_case(backend: Backend, model: CausalLM, matrix: Matrix) -> MatmulCase:
+    return MatmulCase.like(matrix.weight.get_value(), matrix.activations, _activation_dtype(backend, model))
+
+
+def _activation_dtype(backend: Backend, model: CausalLM) -> str:
+    return backend.activation_dtype or model.embed_tokens.dtype.name

@@ -1,0 +1,1 @@
+"""Running each kernel on this machine: against NumPy, and against the clock."""
