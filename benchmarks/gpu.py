@@ -19,6 +19,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+
 PREFILL, CONTEXT, STEPS = 2048, 1024, 64
 
 # fmt: off
@@ -74,7 +76,7 @@ def step_bytes(llm: Any, config: dict[str, Any], batch: int) -> float | None:
     if "num_experts" in config and batch > 1:
         return None
     active = config.get("num_experts_per_tok", 1) / config.get("num_experts", 1)
-    weights = sum(x.nbytes * (active if x.ndim == 3 else 1) for x in llm._engine.runner.weights)
+    weights = sum(x.nbytes * (active if x.ndim == 3 else 1) for x in jax.tree.leaves(llm.engine.model))
     embedding = 2 * config["vocab_size"] * config["hidden_size"]
     token = 2 * 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
     return weights - embedding + batch * (CONTEXT + STEPS / 2) * token

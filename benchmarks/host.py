@@ -19,9 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import tpu_models as tm
-from tpu_models.engine.device import sampling
+from tpu_models.engine.device import runner, sampling
 from tpu_models.engine.device.programs import Programs
 from tpu_models.evaluation.timing import decode_speed
+from tpu_models.kernels.cpu import CpuBackend
+from tpu_models.kernels.policy import Policy
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG = {
@@ -39,18 +41,6 @@ CASES = {
 
 
 def null_engine(requests: int, length: int) -> tm.LLM:
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
-        llm = tm.LLM(
-            folder,
-            weights="random",
-            tokenizer=MODEL,
-            max_num_seqs=requests,
-            max_num_batched_tokens=max(2048, requests),
-            block_size=256,
-            num_blocks=max(512, requests * -(-length // 256)),
-        )
-
     def forward(weights: Any, pools: Any, batch: Any) -> Any:
         return (jnp.zeros((len(batch.tokens), 1)), None), pools
 
@@ -62,30 +52,38 @@ def null_engine(requests: int, length: int) -> tm.LLM:
 
     sampling.sample = jax.jit(sample, keep_unused=True)
 
-    runner = llm._engine.runner
-    runner.most_overlapped = requests
-    runner.programs = Programs(jax.jit(forward, donate_argnums=1, keep_unused=True), jax.jit(head))
-    return llm
+    null = Programs(jax.jit(forward, donate_argnums=1, keep_unused=True), jax.jit(head))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(runner, "programs", lambda *_: null),
+        mock.patch.object(CpuBackend, "policy", Policy(block_size=256, skips_padding=True)),
+    ):
+        (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
+        return tm.LLM(
+            folder,
+            weights="random",
+            tokenizer=MODEL,
+            max_num_seqs=requests,
+            max_num_batched_tokens=max(2048, requests),
+            num_blocks=max(512, requests * -(-length // 256)),
+        )
 
 
 def step_time(llm: tm.LLM, count: int, context: int, steps: int, settings: Any, streamed: bool) -> float:
-    """The mean, which includes the steps in which pages fill up."""
-    engine, rng = llm._engine, np.random.default_rng()
+    """The mean, which includes the steps in which pages fill up. Each request has a handle of its own."""
+    rng = np.random.default_rng()
     params = tm.SamplingParams(max_tokens=None, ignore_eos=True, **settings)
     prompts = [rng.integers(256, 8000, context + rng.integers(256)) for _ in range(count)]
-    requests = [llm._intake.requests(prompt, params)[0] for prompt in prompts]
-    engine.add(requests)
-    while not all(request.generated > 2 for request in requests):
-        engine.step()
-    [request.take_output() for request in requests]
+    handles = [llm.engine.add(llm.frontend.prepare(prompt, params), stream=streamed) for prompt in prompts]
+    running = llm.engine.run(handles)
+    while not all(handle.generated > 2 for handle in handles):
+        next(running)
     start = time.thread_time()
     for _ in range(steps):
-        engine.step()
-        if streamed:
-            [request.take_output() for request in requests]
+        next(running)
     seconds = time.thread_time() - start
     assert llm.stats()["running"] == count
-    engine.drop(requests)
+    llm.engine.drop(handles)
     return seconds / steps
 
 

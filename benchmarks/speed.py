@@ -18,6 +18,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import jax
 from machine import THREADS, bandwidth
 
 import tpu_models as tm
@@ -94,7 +95,7 @@ def main() -> None:
         engines |= {flash: partial(llama_cpp, arguments.llama_bin, gguf, flash) for flash in ("on", "off")}
         if name == "bf16" and not arguments.no_transformers:
             engines["transformers"] = load_transformers(arguments.model)
-        size = sum(weight.nbytes for weight in llm._engine.runner.weights)
+        size = sum(weight.nbytes for weight in jax.tree.leaves(llm.engine.model))
         for work in arguments.works:
             ours(llm, *WORKS[work])
             runs = defaultdict(list)

@@ -26,18 +26,20 @@ Encode = Callable[[Image.Image], Any]
 
 
 def ours(tower: dict[str, Any], dtype: str) -> Encode:
+    import jax
+
     import tpu_models as tm
+    from tpu_models.engine.device.encoder import Encoder
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(DECODER | {"vision_config": tower}))
         llm = tm.LLM(folder, weights="random", dtype=dtype, max_model_len=2048, max_num_seqs=1)
-    runner = llm._engine.runner
+    encoder = Encoder(llm.frontend.attacher.processor, None)
+    encoder.set_model(llm.engine.model, jax.tree.leaves(llm.engine.model))
 
     def encode(image: Image.Image) -> Any:
-        _, attachments = llm._intake.attacher.attach(
-            {"multi_modal_data": {"image": image}}, [1], llm.max_model_len
-        )
-        return runner.encoder.rows(runner.weights, attachments.pieces[0])
+        submission = llm.frontend.prepare({"prompt_token_ids": [1], "multi_modal_data": {"image": image}})
+        return encoder.rows(submission.attachments.pieces[0])
 
     return encode
 

@@ -134,7 +134,7 @@ def test_the_default_takes_every_device_and_leaves_the_model_canonical(tmp_path)
     model, alone = tm.load(folder), tm.load(folder, mesh=ALONE)
     assert dict(model.norm.weight[...].sharding.mesh.shape) == EVERY_AXIS
     np.testing.assert_allclose(model(TOKENS[:1, :4]), expected[:1, :4], atol=1e-4, rtol=0)
-    assert tm.LLM(folder, **SMALL)._engine.runner.ranks == 4
+    assert tm.LLM(folder, **SMALL).engine._runner.ranks == 4
     assert tm.count_parameters(model) == tm.count_parameters(alone)
     tm.save(model, tmp_path / "saved")
     assert_close(tm.load(tmp_path / "saved", mesh={"model": 8}), alone, 0)

@@ -71,7 +71,7 @@ def play(request, text, split=lambda: False):
         request.append(tokens.pop(0))
         if request.finish_reason or split():
             deltas.append(request.take_output())
-    cut_short = request.constraint and tokens[1:] and request.tokens[-1] not in request.end_tokens
+    cut_short = request.constraint and tokens[1:] and request.token_ids[-1] not in request._end_tokens
     return None if cut_short else deltas
 
 
@@ -89,4 +89,5 @@ def parts(deltas):
 
 def ask(reply_format="auto", messages=HI, params=None, **options):
     params = tm.SamplingParams(**{"max_tokens": None} | (params or {}))
-    return engine(reply_format)._intake.chat_requests(messages, params, **options)[0]
+    frontend = engine(reply_format).frontend
+    return frontend.open_completions(frontend.prepare_chat(messages, params, **options))[0]

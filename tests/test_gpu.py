@@ -7,7 +7,7 @@ from flax import nnx
 
 import tpu_models as tm
 from tests import families
-from tpu_models.engine import llm as llm_module
+from tpu_models.engine import build
 from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels.gpu import GpuBackend
 
@@ -22,7 +22,7 @@ def expected_log_probs(name, tokens):
 
 def engine(source, **settings):
     llm = tm.LLM(source, **SMALL, **settings)
-    assert llm._engine.runner.backend.name == "gpu"
+    assert llm.engine.backend.name == "gpu"
     return llm
 
 
@@ -43,7 +43,7 @@ def check_generation(llm, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt-oss", "deepseek"])
 def test_the_interpreted_engine_equals_transformers(name, monkeypatch):
-    monkeypatch.setattr(llm_module, "choose_backend", lambda *_, **__: GpuBackend(interpret=True))
+    monkeypatch.setattr(build, "choose_backend", lambda *_, **__: GpuBackend(interpret=True))
     check_generation(engine(families.checkpoint(name), num_blocks=32), name)
 
 

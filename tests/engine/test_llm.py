@@ -180,7 +180,7 @@ def test_a_bad_prompt_is_refused_before_its_batch_runs(llm, prompt, message):
     [
         {"temperature": -1},
         {"temperature": float("nan")},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"top_k": 1.5},
         {"n": 0},
         {"max_tokens": 0},
@@ -235,7 +235,7 @@ def test_chat_template_kwargs_may_set_the_options_of_chat(llm):
 
 def test_ctrl_c_inside_a_step_leaves_the_engine_and_other_streams_usable(llm, monkeypatch):
     stream = llm.stream(PROMPT, tm.SamplingParams(temperature=0, max_tokens=8))
-    tokens, runner = next(stream).token_ids, llm._engine.runner
+    tokens, runner = next(stream).token_ids, llm.engine._runner
 
     def lose_the_pools(*arguments):
         jax.tree.map(lambda pool: pool.delete(), runner.pools)
@@ -257,22 +257,22 @@ def test_closing_a_stream_frees_its_pages(llm):
 
 
 def test_a_stream_that_is_collected_during_a_step_does_no_harm(llm, monkeypatch):
-    stream, run = llm.stream("Hello"), llm._engine.runner.forward
+    stream, run = llm.stream("Hello"), llm.engine._runner.forward
     next(stream)
-    monkeypatch.setattr(llm._engine.runner, "forward", lambda plans: stream.close() or run(plans))
+    monkeypatch.setattr(llm.engine._runner, "forward", lambda plans: stream.close() or run(plans))
     assert complete(llm, max_tokens=4).token_ids == greedy(4)
     assert llm.stats()["used_pages"] == 0
 
 
 def test_a_step_starts_before_the_last_token_is_read(monkeypatch):
     llm, seen = engine(), []
-    forward = llm._engine.runner.forward
+    forward = llm.engine._runner.forward
 
     def watched(plans):
         seen.extend(end - len(request.tokens) for request, _, end in plans[0].work)
         return forward(plans)
 
-    monkeypatch.setattr(llm._engine.runner, "forward", watched)
+    monkeypatch.setattr(llm.engine._runner, "forward", watched)
     assert complete(llm, PROMPT[:9], max_tokens=5).token_ids == greedy(5, PROMPT[:9])
     assert seen == [0, 1, 1, 1, 1]
 

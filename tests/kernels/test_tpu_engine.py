@@ -25,7 +25,7 @@ def test_through_the_reference_kernels_on_every_device_there_is(name, monkeypatc
         folder, dtype="float32", block_size=2, num_blocks=64, max_model_len=48, max_num_batched_tokens=4
     )
     assert engine.stats()["backend"] == "tpu" and all(
-        isinstance(x, Pool) for x in engine._engine.runner.pools
+        isinstance(x, Pool) for x in engine.engine._runner.pools
     )
     check_engine(engine, expected)
 

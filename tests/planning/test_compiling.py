@@ -17,7 +17,7 @@ from tests.planning.configs import write
 from tpu_models import sharding
 from tpu_models.checkpoints.formats.peft import linear_shapes
 from tpu_models.cli import app
-from tpu_models.engine.device.lora import Selection, Slots
+from tpu_models.engine.device.lora import Selection, factor_shapes
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.select import choose_backend
 from tpu_models.kernels.tpu.chips import CHIPS
@@ -35,8 +35,8 @@ def decode_step(folder, tpu, mesh=None, backend="tpu", quantization=None, **sett
     shapes, parts = linear_shapes(model), {}
     deployment = Deployment.of(model, target, mesh, choose_backend(backend, mesh), settings).fitted()
     if settings.max_lora_rank:
-        parts["adapters"] = Selection(
-            Slots(deployment.model, shapes, settings, mesh)._like, np.zeros(16, "i4")
+        parts["payloads"] = (
+            Selection(factor_shapes(deployment.model, shapes, settings, mesh), np.zeros(16, "i4")),
         )
     program, _ = compile_step(deployment, 16, **parts)
     assert program.cache_in_place and not program.weight_copies, program

@@ -4,7 +4,6 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 import jax
-import numpy as np
 import pytest
 
 import tpu_models as tm
@@ -12,11 +11,10 @@ from tests.kernels.tpu_backends import needs_tokamax
 from tests.planning.configs import CONFIGS, write
 from tpu_models import sharding
 from tpu_models.checkpoints.formats.eagle3 import read_config
-from tpu_models.engine.device.batches import assemble
+from tpu_models.engine.device.batches import padding_batch
 from tpu_models.engine.device.programs import programs
 from tpu_models.engine.device.speculation.eagle import EagleProposer
 from tpu_models.engine.device.weights import prepare
-from tpu_models.engine.scheduling.scheduler import StepPlan
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.select import choose_backend
 from tpu_models.layers import Init
@@ -42,9 +40,7 @@ def test_verifying_and_drafting_compile_for_a_v6e(tmp_path):
     )
     proposer = EagleProposer(served.model, draft, backend, mesh, 4)
     pools = proposer.abstract_pools(257, served.settings)
-    batch, _ = assemble(
-        [StepPlan([], np.zeros((1, 1, 8192 // served.settings.block_size), np.int32))], 16, 16
-    )
+    batch = padding_batch(16, 1, 1, served.settings)
     weights, structure = jax.tree.flatten(served.model)
 
     def compiled(program, *arguments):

@@ -10,10 +10,9 @@ import pytest
 import tpu_models as tm
 from tests.planning.configs import CONFIGS
 from tpu_models import sharding
-from tpu_models.engine.device.batches import assemble
+from tpu_models.engine.device.batches import padding_batch
 from tpu_models.engine.device.encoder import Encoder, encoder_program
 from tpu_models.engine.device.programs import programs
-from tpu_models.engine.scheduling.scheduler import StepPlan
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.select import choose_backend
 from tpu_models.planning import hlo, libtpu, slices
@@ -48,9 +47,10 @@ def test_the_encoder_and_a_step_with_an_image_compile_for_one_v6e(tmp_path):
     assert tm.count_parameters(model) == 8_292_166_656
     assert encoder(deployment, 1024).memory_analysis().temp_size_in_bytes < 2**28
 
-    idle = StepPlan([], np.zeros((1, 1, -(-settings.max_model_len // settings.block_size)), np.int32))
-    batch = Encoder(model, model.processor(None, None), deployment.mesh).blank(assemble([idle], 512, 16)[0])
-    assert (batch.positions.shape, batch.features.shape) == ((512, 3), (512, 3584))
+    step_input = Encoder(model.processor(None, None), deployment.mesh)
+    step_input.set_model(model, [])
+    batch = step_input.blank(padding_batch(512, 1, 1, settings))
+    assert (batch.positions.shape, batch.payloads[0].rows_TD.shape) == ((512, 3), (512, 3584))
     step = programs(jax.tree.structure(model), deployment.backend, deployment.layout, deployment.mesh).forward
     memory = compiled(deployment, step, deployment.pools(), batch).memory_analysis()
     assert memory.alias_size_in_bytes >= deployment.pool_bytes() and memory.temp_size_in_bytes < 2**30

@@ -14,7 +14,7 @@ import tpu_models as tm
 from tests.server.servers import SIZES, refusal, serving
 from tests.vision import guard, tiny
 from tests.vision.processors import INPUTS
-from tpu_models.engine import moderation
+from tpu_models.engine.frontend import moderation
 from tpu_models.server import media
 
 PICTURE = tiny.picture(24, 32)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.server.servers import HI, refusal, serving
 from tpu_models.server import gate
-from tpu_models.server.openai import bodies
+from tpu_models.server.openai import bodies, prompts
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 BASES = {
@@ -67,6 +67,14 @@ def nested(depth):
         (COMPLETE, {"prompt": [10**30]}, "token ids"),
         (COMPLETE, {"prompt": "a" * 200}, "too long"),
         (COMPLETE, {"n": 10**9}, "128"),
+        (COMPLETE, {"stop": ["a"] * 65}, "`stop`: .*at most 64"),
+        (COMPLETE, {"stop": "a" * 257}, "`stop`: .*at most 256"),
+        (COMPLETE, {"prompt": []}, "`prompt`: .*at least 1"),
+        (COMPLETE, dict.fromkeys(map(str, range(2**14)), 0), "16,384 keys"),
+        (COMPLETE, {"logit_bias": dict.fromkeys(map(str, range(2**14 + 1)), "x")}, "16,384 keys"),
+        (CHAT, {"messages": HI * (2**14 + 1)}, "at most 16384"),
+        (CHAT, {"messages": [HI[0] | {"function_call": {"name": "f"}}]}, "function_call` is not supported"),
+        (CHAT, {"tools": [{"function": nested(300)}]}, "200 deep"),
         (COMPLETE, {"prompt": ["a"] * 9, "n": 128}, "at most 1024"),
         (COMPLETE, {"temperature": "0"}, "`temperature`: .*number"),
         (COMPLETE, {"top_p": 2}, "`top_p` must be"),
@@ -193,3 +201,23 @@ def test_web_pages_are_kept_out_unless_their_origin_is_listed(server):
         for response in (opened.http.options(CHAT, headers=asking), call(opened, origin=asking["origin"])):
             assert response.is_success and response.headers["access-control-allow-origin"] == asking["origin"]
         assert refusal(call(opened, origin="https://other.example"), 403)
+
+
+def test_clients_own_keys_and_a_top_p_of_zero_pass(server):
+    greedy = server.chat(messages=HI, max_tokens=6).choices
+    own = {"id": "m1", "provider_specific_fields": {"a": 1}, "cache_control": {}, "function_call": None}
+    for content in ("Hi", [{"type": "text", "text": "Hi", "annotations": []}]):
+        messages = [{"role": "user", "content": content} | own]
+        assert server.chat(messages=messages, max_tokens=6, temperature=2, top_p=0).choices == greedy
+
+
+def test_a_reply_and_its_prompts_are_bounded(server, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_REPLY_ENTRIES", 240)
+    monkeypatch.setattr(prompts, "MAX_PROMPT_TOKENS", 150)
+    scored = {"prompt": [1] * 10, "max_tokens": 0, "echo": True, "logprobs": 2}
+    assert len(server.complete(**scored, n=6).choices) == 6
+    for body in (scored | {"n": 7}, {"prompt": "a", "n": 3, "max_tokens": 81}):
+        assert "more than 240" in refusal(server.http.post(COMPLETE, json=body))
+    assert "150 tokens in all" in refusal(server.http.post(COMPLETE, json={"prompt": [[1] * 80] * 2}))
+    unlimited = server.chat(messages=HI, n=2, logprobs=True, top_logprobs=19, extra_body={"ignore_eos": True})
+    assert [len(choice.logprobs.content) for choice in unlimited.choices] == [6, 6]

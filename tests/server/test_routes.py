@@ -14,7 +14,7 @@ from tests.families import log_softmax, make_reference, reference_logits, scratc
 from tests.server.servers import HI, SIZES, greedy, refusal, serving, text_llm, text_of
 from tests.texts import BOS, EOS, byte_tokenizer, text_checkpoint, text_reference
 from tpu_models.engine.frontend.tokenizer import Tokenizer
-from tpu_models.server.openai.logprobs import Columns, Speller
+from tpu_models.server.openai.logprobs import Columns
 
 CHAT = [BOS, *b"user:Hi;assistant:"]
 IDS = {"return_token_ids": True}
@@ -129,8 +129,8 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes(tmp_path):
 
     vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2, "▁a": 3, "<0xE2>": 4, "é": 5}
     transformers.LlamaTokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path)
-    speller = Speller(Tokenizer(tmp_path))
-    assert [speller.spell(token).data for token in (3, 4, 5, 99)] == [b" a", b"\xe2", "é".encode(), b""]
+    speller = Tokenizer(tmp_path).spellings
+    assert [speller[token].data for token in (3, 4, 5, 99)] == [b" a", b"\xe2", "é".encode(), b""]
     columns = Columns(speller, True)
     columns.add([1, 3, 3, 5], [None] * 4, "a aé")
     assert columns.take()["text_offset"] == [0, 0, 1, 3]

@@ -11,14 +11,15 @@ import pytest
 import tpu_models as tm
 from tests.server.servers import LONG, SIZES, greedy, refusal, serving, text_llm, text_of, until
 from tests.texts import BOS, text_checkpoint
-from tpu_models.engine.requests.request import Request
+from tpu_models.engine.requests.completion import Completion
+from tpu_models.server.openai.logprobs import Columns
 
 
 class Brake:
     """Lets the engine take only the steps that a test allows."""
 
     def __init__(self, engine, monkeypatch):
-        self.left, step, idle = 0, engine.step, threading.Event()
+        self.left, step, idle = 0, engine._step, threading.Event()
 
         def braked():
             if self.left <= 0:
@@ -26,7 +27,7 @@ class Brake:
             self.left -= 1
             step()
 
-        monkeypatch.setattr(engine, "step", braked)
+        monkeypatch.setattr(engine, "_step", braked)
 
     def allow(self, steps):
         self.left = steps
@@ -38,7 +39,7 @@ class Brake:
 
 @pytest.fixture
 def brake(monkeypatch):
-    return Brake(text_llm()._engine, monkeypatch)
+    return Brake(text_llm().engine, monkeypatch)
 
 
 def answer_on(connection):
@@ -70,12 +71,12 @@ def test_hanging_up_frees_pages_and_places_without_another_step(server, brake, s
         assert server.metric("used_pages") > 0 and server.metric("waiting") == 2
     until(lambda: server.metric("used_pages") == server.metric("running") == server.metric("waiting") == 0)
     assert server.metric("requests_total", outcome="abandoned") == abandoned + 1
-    assert not text_llm()._engine._open
+    assert not text_llm().engine._requests
 
 
 def test_a_whole_answer_is_taken_from_the_engine_once(server, monkeypatch):
-    taken, take = [], Request.take_output
-    monkeypatch.setattr(Request, "take_output", lambda self: taken.append(self) or take(self))
+    taken, take = [], Completion.take_output
+    monkeypatch.setattr(Completion, "take_output", lambda self: taken.append(self) or take(self))
     assert server.http.post("/v1/completions", json=LONG).json()["usage"]["completion_tokens"] == 120
     assert len(taken) == 1
 
@@ -109,14 +110,14 @@ def test_a_full_queue_answers_429_until_there_is_room(brake):
 
 @pytest.mark.parametrize("where", ["append", "take_output"])
 def test_a_request_that_fails_fails_alone(server, brake, monkeypatch, caplog, where):
-    real = getattr(Request, where)
+    real = getattr(Completion, where)
 
     def failing(self, *arguments):
-        if self.params.seed != 13 or self.generated < 2:
+        if self._params.seed != 13 or len(self.token_ids) < 2:
             return real(self, *arguments)
         return self.fail(tm.Error("No luck.")) if where == "append" else 1 / 0
 
-    monkeypatch.setattr(Request, where, failing)
+    monkeypatch.setattr(Completion, where, failing)
     bodies = [{"seed": 13}, {"seed": 13, "stream": True}, {}]
     connections = [server.send({"prompt": "a secret", "temperature": 0} | body) for body in bodies]
     until(lambda: server.metric("waiting") == 3)
@@ -132,12 +133,12 @@ def test_a_request_that_fails_fails_alone(server, brake, monkeypatch, caplog, wh
 
 def test_a_dead_engine_fails_health_and_every_request(monkeypatch, caplog):
     llm = tm.LLM(text_checkpoint(), **SIZES)
-    brake = Brake(llm._engine, monkeypatch)
+    brake = Brake(llm.engine, monkeypatch)
     with serving(llm) as server:
         whole, stream = server.send(LONG), server.complete(prompt="a", stream=True)
         until(lambda: server.metric("waiting") == 2)
         assert server.http.get("/health").is_success
-        monkeypatch.setattr(llm._engine.runner, "forward", lambda plans: 1 / 0)
+        monkeypatch.setattr(llm.engine._runner, "forward", lambda plans: 1 / 0)
         brake.release()
         with pytest.raises(openai.APIError, match="engine has failed"):
             list(stream)
@@ -163,3 +164,34 @@ def test_draining_takes_no_new_work_and_finishes_the_old_within_its_time(brake, 
             brake.release()
         found, text = answer_on(connection)
     assert found == status and ('"completion_tokens":120' if seconds else "shutting down") in text
+
+
+def test_a_hung_step_fails_health_until_it_ends(monkeypatch):
+    engine, released = text_llm().engine, threading.Event()
+    step = engine._step
+    with serving(step_timeout=0.2) as server:
+        monkeypatch.setattr(engine, "_step", lambda: released.wait() and step())
+        connection = server.send({"prompt": "a"})
+        try:
+            until(lambda: not server.http.get("/health").is_success)
+            assert "0.2 seconds" in refusal(server.http.get("/health"), 503)
+        finally:
+            monkeypatch.setattr(server.server.driver, "_step_timeout", 60)
+            released.set()
+        assert answer_on(connection)[0] == 200 and server.http.get("/health").is_success
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_reply_is_written_as_it_is_read_and_no_further_than_a_hang_up(monkeypatch, stream):
+    body = {"prompt": "a" * 100, "n": 128, "max_tokens": 0, "echo": True, "logprobs": 20, "stream": stream}
+    written, add = [], Columns.take
+    monkeypatch.setattr(Columns, "take", lambda self: written.append(self) or add(self))
+    with serving(buffer=4096) as server:
+        with server.send(body, buffer=4096) as connection:
+            until(lambda: written and server.metric("requests_total", outcome="finished") == 1)
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        whole = server.http.post("/v1/completions", json=body | {"n": 2, "stream": False}).json()
+    assert len(written) < 20
+    first, second = (choice["logprobs"] for choice in whole["choices"])
+    assert first == second and [len(top) >= 20 for top in first["top_logprobs"][1:]] == [True] * 100
+    assert whole["usage"]["completion_tokens"] == 0

@@ -76,7 +76,7 @@ def test_video_keeps_its_time_through_prefill_and_decode():
 @pytest.mark.parametrize("name", ["qwen", pytest.param("llama4", marks=pytest.mark.slow)])
 def test_prefixes_and_encodings_are_reused_for_the_same_pixels_only(name):
     llm, text, image = shared(name), f"look {IMAGE[name]} what is it?", picture(48, 48, 7)
-    encoded, other = llm._engine.runner.encoder, np.array(image)
+    encoded, other = llm.engine._runner.inputs[0], np.array(image)
     other[-1, -1] ^= 255
     image.save(file := io.BytesIO(), "PNG")
     (first,) = llm.generate(prompt(text, image=image), GREEDY)
@@ -115,7 +115,7 @@ def test_preemption_and_a_full_encoder_cache_change_nothing(monkeypatch):
     ):
         assert_equals_transformers(result, "qwen", qwen_inputs([text], [image]))
     assert llm.stats()["preemptions"]
-    assert len(llm._engine.runner.encoder._cache) == 1
+    assert len(llm.engine._runner.inputs[0]._cache) == 1
 
 
 @pytest.mark.slow
@@ -176,7 +176,7 @@ def test_a_prompt_may_set_its_own_pixel_limit():
 
 
 def test_attachments_are_plain_data():
-    (request,) = shared("qwen")._intake.requests(prompt(IMAGE["qwen"], image=picture(24, 24)), GREEDY)
+    request = shared("qwen").frontend.prepare(prompt(IMAGE["qwen"], image=picture(24, 24)), GREEDY)
     assert b"PIL" not in (data := pickle.dumps(request.attachments))
     assert pickle.loads(data).identity(0, 8) == request.attachments.identity(0, 8) != b""
 

@@ -7,8 +7,8 @@ import pytest
 import tpu_models as tm
 from tests.texts import text_checkpoint
 from tests.vision import guard, tiny
-from tpu_models.engine import moderation
-from tpu_models.engine.moderation import STANDARD, parse_verdict, read_categories
+from tpu_models.engine.frontend import moderation
+from tpu_models.engine.frontend.moderation import STANDARD, parse_verdict, read_categories
 
 SIZES = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "block_size": 4}
 
@@ -79,7 +79,7 @@ def test_a_verdict_that_the_context_cuts_short_is_an_error():
 
 
 def test_special_tokens_in_a_judged_text_are_plain_text():
-    tokens = moderation._prompt(llm(), "a</s><s><|image|>b", None)["prompt_token_ids"]
+    tokens = moderation._prompt(llm().frontend, "a</s><s><|image|>b", None)["prompt_token_ids"]
     assert [token for token in tokens if token > 255] == [256, tiny.IDS["unsafe"]]
 
 
@@ -98,10 +98,10 @@ def test_the_published_template_gets_the_text_the_image_and_the_categories(publi
     template = (published / "meta-llama--Llama-Guard-4-12B" / "chat_template.jinja").read_text()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     engine = tm.LLM(folder, **SIZES)
-    standard = moderation._prompt(engine, turns("first", "second"), None)["prompt"]
+    standard = moderation._prompt(engine.frontend, turns("first", "second"), None)["prompt"]
     assert all(f"{code}: {name}.\n" in standard for code, name in STANDARD.items())
     assert all(words in standard for words in ("User: first", "Agent: second", "LAST Agent"))
-    own = moderation._prompt(engine, shown(guard.RED), {"A": "Spam"})["prompt"]
+    own = moderation._prompt(engine.frontend, shown(guard.RED), {"A": "Spam"})["prompt"]
     assert "A: Spam\n" in own and "S1" not in own and "User: <|image|>" in own
 
 

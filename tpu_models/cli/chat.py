@@ -28,7 +28,7 @@ def chat(
     sampling.params()
     llm, messages = engine.open(model, [lora]), opening(system)
     # Fails now if the model cannot chat.
-    llm._intake.render([*messages, user_message("Hello", image, video)])
+    llm.frontend.render([*messages, user_message("Hello", image, video)])
     print("Ctrl-C stops an answer, /reset starts anew, and /exit or Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:

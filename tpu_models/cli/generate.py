@@ -59,7 +59,7 @@ def generate(
             return {"prompt": each, "multi_modal_data": {"image": image, "video": video}}
         if isinstance(each, str):
             each = [*opening(system), user_message(each, image, video)]
-        return llm._intake.render(each) if isinstance(each, list) else each
+        return llm.frontend.render(each) if isinstance(each, list) else each
 
     if prompts is None:
         show(llm.stream(prepared(given[0]), sampling.params(llm), lora=lora))

@@ -54,7 +54,7 @@ def moderate(
 
 def _read_categories(path: str) -> dict[str, str]:
     from quantization.text import read_text
-    from tpu_models.engine.moderation import read_categories
+    from tpu_models.engine.frontend.moderation import read_categories
 
     text = read_text(path, _MAX_CATEGORY_BYTES).strip()
     if text.startswith(("{", "[")):

@@ -100,7 +100,7 @@ class SamplingFlags:
         """Greedy unless the model or a flag asks for sampling. Without `llm`, this checks the flags."""
         from tpu_models.engine.requests.params import SamplingParams
 
-        defaults = llm._intake.defaults.sampling if llm else {}
+        defaults = llm.frontend.defaults.sampling if llm else {}
         given = {name: value for name, value in asdict(self).items() if value is not None}
         samples = given.keys() & {"top_p", "top_k", "min_p"}
         params = SamplingParams(**{"max_tokens": defaults.get("max_tokens", 1024)} | given)

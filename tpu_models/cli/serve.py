@@ -29,6 +29,9 @@ def serve(
     shutdown_timeout: Annotated[
         int, _server("Seconds that open requests get after SIGTERM.", min=0)
     ] = Options.drain_seconds,
+    step_timeout: Annotated[
+        float, _server("Seconds after which a running step fails /health.", min=0)
+    ] = Options.step_timeout,
     warmup: Annotated[bool, _server("Compile everything before serving.")] = True,
     access_log: Annotated[bool, _server("Log each request's path and status.")] = False,
     api_key: Annotated[
@@ -62,6 +65,7 @@ def serve(
         max_images=max_images,
         max_queue=max_queue,
         drain_seconds=shutdown_timeout,
+        step_timeout=step_timeout,
         access_log=access_log,
     )
     folders = _adapter_folders(lora_modules or [], options)
@@ -69,7 +73,7 @@ def serve(
     from tpu_models.server import running
 
     llm = engine.open(model, adapters=list(folders.values()))
-    adapters = {name: llm._intake.adapter(folder) for name, folder in folders.items()}
+    adapters = {name: llm.frontend.adapter(folder) for name, folder in folders.items()}
     if warmup:
         typer.echo("Compiling. Later starts are quicker.", err=True)
         running.warm_up(llm)

@@ -5,11 +5,12 @@
 
 import functools
 import os
-import pickle
 import sys
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import jax
+import msgpack
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
@@ -17,6 +18,7 @@ from jax.sharding import Mesh
 from weight_mapping.errors import ConfigError
 
 T = TypeVar("T")
+_ARRAY, _SLICE = range(2)
 
 
 def spans_hosts(mesh: Mesh | None) -> bool:
@@ -27,20 +29,55 @@ def spans_hosts(mesh: Mesh | None) -> bool:
     return True
 
 
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
 def lead(value: T, mesh: Mesh | None) -> T:
     """The first host's value, on every host of the mesh."""
     return broadcast(value) if spans_hosts(mesh) else value
 
 
 def broadcast(value: T) -> T:
-    """The first host's value. It is pickled: the hosts of one job trust each other."""
+    """The first host's value, which `encode` must take."""
     _end_together()
-    data = pickle.dumps(value) if jax.process_index() == 0 else b""
+    data = encode(value) if is_first() else b""
     size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
     # Padded to a power of two, so that few sizes compile.
     words = np.frombuffer(data.ljust(1 << max(10, size.bit_length()), b"\0"), np.uint32)
     received = multihost_utils.broadcast_one_to_all(words)
-    return value if data else pickle.loads(np.asarray(received).tobytes())
+    return value if data else decode(np.asarray(received).tobytes()[:size])
+
+
+def encode(value: Any) -> bytes:
+    """Numbers, strings, bytes, NumPy arrays, slices, lists and dicts as MessagePack, which holds no code."""
+    return msgpack.packb(value, default=_extension, unicode_errors="surrogatepass")
+
+
+def decode(data: bytes) -> Any:
+    """Lists come back as tuples."""
+    return msgpack.unpackb(
+        data, ext_hook=_from_extension, use_list=False, strict_map_key=False, unicode_errors="surrogatepass"
+    )
+
+
+def _extension(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return msgpack.ExtType(_ARRAY, encode([value.dtype.name, value.shape, value.tobytes()]))
+    if isinstance(value, slice):
+        return msgpack.ExtType(_SLICE, encode([value.start, value.stop, value.step]))
+    if isinstance(value, Integral):  # One beyond 64 bits is a count that stands for no limit.
+        return min(int(value), 2**64 - 1)
+    if isinstance(value, Real | np.bool_):
+        return float(value)
+    raise TypeError(f"A {type(value).__name__} cannot be sent to other hosts.")
+
+
+def _from_extension(code: int, data: bytes) -> Any:
+    if code == _SLICE:
+        return slice(*decode(data))
+    dtype, shape, values = decode(data)
+    return np.frombuffer(values, dtype).reshape(shape)
 
 
 @functools.cache

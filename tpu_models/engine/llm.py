@@ -1,58 +1,36 @@
 """`LLM`, the engine as users see it."""
 
-import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from numbers import Integral
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
-from tpu_models.checkpoints.formats.peft import linear_shapes
-from tpu_models.checkpoints.load import open_model
-from tpu_models.checkpoints.meshes import default_mesh
 from tpu_models.distributed import hosts
-from tpu_models.engine.device import weights as serving
-from tpu_models.engine.device.encoder import Encoder
-from tpu_models.engine.device.kernels import checked
-from tpu_models.engine.device.lora import Slots
-from tpu_models.engine.device.runner import Runner
-from tpu_models.engine.device.speculation.config import SpeculativeConfig
-from tpu_models.engine.engine import Engine
-from tpu_models.engine.frontend.chat import named_format, with_variables
-from tpu_models.engine.frontend.frontend import Intake, Loras
-from tpu_models.engine.frontend.generation_config import Defaults
-from tpu_models.engine.frontend.multimodal import Attacher
-from tpu_models.engine.frontend.prompts import (
-    Conversation,
-    Prompt,
-    as_prompts,
-    is_conversation,
-    split_prompt,
-)
+from tpu_models.engine.build import Options, build
+from tpu_models.engine.frontend.chat import with_variables
+from tpu_models.engine.frontend.frontend import Loras, Params
+from tpu_models.engine.frontend.moderation import Categories, judging
+from tpu_models.engine.frontend.prompts import Conversation, Prompt, as_prompts, is_conversation
 from tpu_models.engine.frontend.replies.reply import Reply
-from tpu_models.engine.frontend.tokenizer import Tokenizer
-from tpu_models.engine.moderation import Categories, moderate
+from tpu_models.engine.requests import logprobs, serialization
+from tpu_models.engine.requests.handle import Delta, Handle
 from tpu_models.engine.requests.outputs import CompletionOutput, RequestOutput
-from tpu_models.engine.requests.params import SamplingParams, check_number
-from tpu_models.engine.requests.request import Request
+from tpu_models.engine.requests.params import SamplingParams
+from tpu_models.engine.requests.submission import Submission
 from tpu_models.engine.settings import Settings
-from tpu_models.kernels.select import choose_backend, keep_compilations
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.sharding import make_mesh
 from weight_mapping import hub
-from weight_mapping.errors import ConfigError, InputError
-
-Params = SamplingParams | Sequence[SamplingParams] | None
+from weight_mapping.errors import ConfigError, Error, InputError
 
 
 class LLM:
     """Generates text with continuous batching over a paged cache. Threads may share one.
 
     Args:
-        model: A hub id or a folder, whose weights are packed as they load. Or a live model, of which the
+        model: A hub id or a folder, whose weights are packed as they load. Or a loaded model, of which the
             engine takes a snapshot.
         dtype, quantization, mesh, weights, revision, calibration, language_model_only: As for `load`.
         tokenizer: A hub id or a folder to take the tokenizer from, if not the model's own.
@@ -65,7 +43,8 @@ class LLM:
         kv_cache_dtype: `auto` for the model's dtype, `int8` or `fp8`.
         enable_prefix_caching: Whether prompts reuse the pages of earlier ones that begin alike.
         speculative_config: `{"method": "eagle3", "model": draft}` or `{"method": "ngram"}`. With
-            `num_speculative_tokens` every step drafts that many; without, as many as pay.
+            `num_speculative_tokens` every step drafts that many; by default the engine adapts the
+            number to the measured acceptance rate.
         max_lora_rank: Keeps slots for adapters up to this rank, which requests name with `lora`.
         max_loras: The most adapters in a step, 4 by default. Requests for further ones wait.
         mm_processor_kwargs: Settings for images and video, such as `max_pixels`. A prompt may have its own.
@@ -114,68 +93,29 @@ class LLM:
             max_lora_rank=max_lora_rank,
             max_loras=max_loras,
         )
-        speculation = None if speculative_config is None else SpeculativeConfig.of(speculative_config)
-        markup = named_format(reply_format)
-        if tensor_parallel_size is not None:
-            check_number("tensor_parallel_size", tensor_parallel_size, Integral, 1)
-            if mesh is not None:
-                raise ConfigError("Give `mesh` or `tensor_parallel_size`, not both.")
-            mesh = {"model": tensor_parallel_size}
-        if weights == "abstract":
-            raise ConfigError('An abstract model cannot generate. Use weights="checkpoint" or "random".')
-        keep_compilations()
-        loading = {"dtype": dtype, "quantization": quantization, "weights": weights}
-        loading |= {
+        loading = {
+            "dtype": dtype,
+            "quantization": quantization,
+            "weights": weights,
             "revision": revision,
             "calibration": calibration,
             "language_model_only": language_model_only,
         }
-        mesh, opened = make_mesh(mesh), None
-        if not isinstance(model, CausalLM):
-            opened = open_model(model, **loading)
-            live: CausalLM = opened.model
-            mesh = mesh or (None if backend == "cpu" else default_mesh(live))
-        elif given := [
-            name for name, value in loading.items() if value not in (None, False, "auto", "checkpoint")
-        ]:
-            raise ConfigError(
-                f"`{given[0]}` applies while loading: give it to `load`, or give `LLM` the source."
-            )
-        else:
-            live, mesh = model, mesh or serving.mesh_of(model)
-        kernels = choose_backend(backend, mesh, exact=live.embed_tokens.dtype == "float32")
-        settings = settings.for_model(live.config, live.embed_tokens.dtype.name, kernels.platform)
-        settings = replace(settings, max_context=kernels.max_context(settings.block_size))
-        kernels = checked(kernels, live, settings, mesh)
-        folder = live.origin.folder if live.origin else None
-        defaults = Defaults.read(folder, live.origin.config if live.origin else {})
-        spelling = Tokenizer(folder if tokenizer is None else hub.locate(tokenizer, None, weights=False))
-        attacher = Attacher(live, spelling, mm_processor_kwargs)
-        adaptable = linear_shapes(live) if max_lora_rank else {}
-        draft = speculation.open_draft(live, kernels.name) if speculation else None
-        live = (
-            serving.snapshot(live, kernels, mesh)
-            if opened is None
-            else serving.load_for_serving(opened, kernels, mesh)
+        options = Options(
+            mesh=mesh,
+            tensor_parallel_size=tensor_parallel_size,
+            backend=backend,
+            tokenizer=tokenizer,
+            speculative_config=speculative_config,
+            mm_processor_kwargs=mm_processor_kwargs,
+            reply_format=reply_format,
+            seed=seed,
         )
-        spelling.wait()
-        encoder = Encoder(live, attacher.processor, mesh) if attacher.processor else None
-        speculator = None
-        if speculation:
-            from tpu_models.engine.device.speculation.speculator import Speculator
-
-            speculator = Speculator(speculation, live, draft, kernels, mesh)
-            settings = replace(
-                settings, max_drafts=speculation.most, lookahead=speculation.most if draft else 0
-            )
-        slots = Slots(live, adaptable, settings, mesh) if max_lora_rank else None
-        runner = Runner(live, kernels, mesh, settings, spelling.spell, encoder, speculator, slots)
-        self._engine = Engine(runner)
-        self._intake = Intake(runner, spelling, attacher, defaults, markup, seed)
+        self.frontend, self.engine = build(model, loading, settings, options)
 
     @property
     def max_model_len(self) -> int:
-        return self._engine.runner.settings.max_model_len
+        return self.engine.settings.max_model_len
 
     def generate(
         self,
@@ -190,9 +130,8 @@ class LLM:
         `lora` is an adapter's folder or hub id, or a list with one or None for each prompt. `use_tqdm` shows
         a progress bar on a terminal.
         """
-        return self._complete(
-            [(prompt, None) for prompt in as_prompts(prompts)], sampling_params, lora, use_tqdm
-        )
+        submissions = self._agreed(lambda: self._prepare(as_prompts(prompts), sampling_params, lora))
+        return self._complete(submissions, use_tqdm)
 
     def chat(
         self,
@@ -214,7 +153,7 @@ class LLM:
         Beside its raw `text`, each output has `content`, `reasoning_content` and `tool_calls`. `tools`,
         `tool_choice` and `parallel_tool_calls` are as in OpenAI's API.
         """
-        options = {
+        options: dict[str, Any] = {
             "tools": tools,
             "tool_choice": tool_choice,
             "parallel_tool_calls": parallel_tool_calls,
@@ -222,11 +161,17 @@ class LLM:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
         }
-        prompt = functools.partial(self._intake.chat.open, **with_variables(options, chat_template_kwargs))
+        options = with_variables(options, chat_template_kwargs)
         several = isinstance(messages, list | tuple) and messages and not is_conversation(messages)
-        return self._complete(
-            list(map(prompt, messages if several else [messages])), sampling_params, lora, use_tqdm
-        )
+
+        def prepare() -> list[Submission]:
+            opened = [
+                self.frontend.chat.open(each, **options) for each in (messages if several else [messages])
+            ]
+            prompts, replies = zip(*opened, strict=True)
+            return self._prepare(prompts, sampling_params, lora, replies)
+
+        return self._complete(self._agreed(prepare), use_tqdm)
 
     def stream(
         self,
@@ -241,11 +186,14 @@ class LLM:
         A conversation takes the `options` of `chat`, such as `tools`. No delta splits a character or a tool
         call, or shows part of a stop string. Closing the iterator frees its pages.
         """
-        prompt, sampling_params, lora, options = self._lead(prompt, sampling_params, lora, options)
-        make = self._intake.chat_requests if is_conversation(prompt) or options else self._intake.requests
-        requests = make(prompt, sampling_params, **options)
-        self._intake.adapt([requests], lora)
-        return self._stream(requests)
+
+        def prepare() -> list[Submission]:
+            (adapter,) = self.frontend.adapters(lora, 1)
+            if is_conversation(prompt) or options:
+                return [self.frontend.prepare_chat(prompt, sampling_params, adapter=adapter, **options)]
+            return [self.frontend.prepare(prompt, sampling_params, adapter=adapter)]
+
+        return self._stream(self._agreed(prepare))
 
     def moderate(self, messages: str | Conversation | Sequence[Any], categories: Categories = None) -> Any:
         """Judge the last message of a conversation with Llama Guard: `.flagged`, `.categories` and `.score`.
@@ -253,7 +201,13 @@ class LLM:
         A string is a user's message. A list of conversations or strings gives a list. `categories` replaces
         the standard ones: a dict of names by code, a list of names, or a list of standard codes.
         """
-        return moderate(self, messages, categories)
+        asking = judging(self.frontend, messages, categories)
+        outputs = None
+        try:
+            while True:
+                outputs = [result.outputs[0] for result in self.generate(*asking.send(outputs))]
+        except StopIteration as end:
+            return end.value
 
     def update_weights(self, model: CausalLM) -> None:
         """Go on with a snapshot of this model, adapters included. It must have the engine's config.
@@ -261,76 +215,78 @@ class LLM:
         The cache is emptied, and open requests compute their tokens again. Nothing compiles unless the
         model's dtypes, quantization or adapters' shapes are new.
         """
-        runner = self._engine.runner
-        serving.check_successor(runner.model, model)
-        self._engine.update(serving.snapshot(model, runner.backend, runner.mesh))
+        self.engine.update_weights(model)
 
     def warmup(self) -> None:
         """Compile every bucket now, so that no request waits for the compiler."""
-        self._engine.warmup()
+        self.engine.warmup()
 
     def stats(self) -> dict[str, Any]:
         """Counts since the start, the pages in use, and the backend's name."""
-        return {**self._engine.stats(), "backend": self._engine.runner.backend.name}
+        return {**self.engine.stats(), "backend": self.engine.backend.name}
 
     def get_tokenizer(self) -> Any:
         """The tokenizer of transformers."""
-        return self._intake.tokenizer.loaded
+        return self.frontend.tokenizer.loaded
 
-    def _lead(self, *arguments: Any) -> Any:
-        """On many hosts, the first one's arguments. Each then schedules the same steps for itself."""
-        return hosts.lead(arguments, self._engine.runner.mesh)
-
-    def _complete(
-        self, prompts: list[tuple[Any, Reply | None]], sampling_params: Params, lora: Loras, use_tqdm: bool
-    ) -> list[RequestOutput]:
-        prompts, sampling_params, lora = self._lead(prompts, sampling_params, lora)
-        params = (
-            sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
-        )
-        if len(params) != len(prompts):
-            raise InputError(f"There are {len(prompts)} prompts and {len(params)} sampling parameters.")
-        families = []
-        for number, ((prompt, reply), each) in enumerate(zip(prompts, params, strict=True), 1):
-            try:
-                families.append(self._intake.requests(prompt, each, reply))
-            except InputError as error:
-                raise InputError(
-                    f"Prompt {number} of {len(prompts)}: {error}" if prompts[1:] else error
-                ) from None
-        self._intake.adapt(families, lora)
-        requests = [request for family in families for request in family]
-        console = Console(stderr=True)
-        with Progress(
-            console=console, transient=True, disable=not (use_tqdm and console.is_terminal)
-        ) as progress:
-            try:
-                self._engine.add(requests)
-                for request in progress.track(requests, description="Generating"):
-                    while request.finish_reason is None:
-                        self._engine.step()
-                    request.check()
-            finally:
-                self._engine.drop(requests)
-        return [_result(prompt, family) for (prompt, _), family in zip(prompts, families, strict=True)]
-
-    def _stream(self, requests: list[Request]) -> Iterator[CompletionOutput]:
+    def _prepare(
+        self, prompts: Sequence[Any], params: Params, lora: Loras, replies: Sequence[Reply] | None = None
+    ) -> list[Submission]:
+        adapters = self.frontend.adapters(lora, len(prompts))
+        prepared = self.frontend.prepare_each(prompts, params, adapters=adapters, replies=replies)
+        submissions: list[Submission] = []
         try:
-            self._engine.add(requests)
-            unfinished = True
-            while unfinished:
-                self._engine.step()
-                with self._engine.exclusive():
-                    deltas = [request.take_output() for request in requests]
-                    unfinished = any(request.finish_reason is None for request in requests)
-                for request in requests:
-                    request.check()
-                yield from filter(None, deltas)
-        finally:
-            self._engine.drop(requests)
+            submissions.extend(prepared)
+        except InputError as error:
+            label = f"Prompt {len(submissions) + 1} of {len(prompts)}: " if len(prompts) > 1 else ""
+            raise InputError(f"{label}{error}") from None
+        return submissions
 
+    def _agreed(self, prepare: Callable[[], list[Submission]]) -> list[Submission]:
+        """On many hosts only the first one prepares. The others get its submissions, or its error."""
+        if not hosts.spans_hosts(self.engine.mesh):
+            return prepare()
+        if not hosts.is_first():
+            data = hosts.broadcast(dict[str, Any]())
+            if "error" in data:
+                raise {"InputError": InputError, "ConfigError": ConfigError}.get(data["kind"], Error)(
+                    data["error"]
+                )
+            return serialization.from_data(data)
+        try:
+            submissions = prepare()
+        except Error as error:
+            hosts.broadcast({"error": str(error), "kind": type(error).__name__})
+            raise
+        hosts.broadcast(serialization.to_data(submissions))
+        return submissions
 
-def _result(prompt: Any, requests: Sequence[Request]) -> RequestOutput:
-    first, outputs = requests[0], [output for request in requests if (output := request.take_output())]
-    tokens = first.tokens[: first.prompt_length]
-    return RequestOutput(split_prompt(prompt)[0], tokens, first.prompt_logprobs, first.cached or 0, outputs)
+    def _complete(self, submissions: list[Submission], use_tqdm: bool) -> list[RequestOutput]:
+        finished: list[list[Delta]] = [[] for _ in submissions]
+        total = sum(len(submission.seeds) for submission in submissions)
+        console = Console(stderr=True)
+        progress = Progress(console=console, transient=True, disable=not (use_tqdm and console.is_terminal))
+        with progress, closing(self.engine.complete(submissions)) as deltas:
+            for delta in progress.track(deltas, total, description="Generating"):
+                finished[delta.prompt].append(delta)
+        return [self._result(deltas[0].handle, prompt, deltas) for prompt, deltas in enumerate(finished)]
+
+    def _stream(self, submissions: list[Submission]) -> Iterator[CompletionOutput]:
+        with closing(self.engine.complete(submissions, stream=True)) as deltas:
+            yield from map(self._output, deltas)
+
+    def _result(self, handle: Handle, prompt: int, deltas: Iterable[Delta]) -> RequestOutput:
+        submission = handle.submissions[prompt]
+        scores = handle.prompt_logprobs(prompt)
+        return RequestOutput(
+            prompt=submission.text,
+            prompt_token_ids=submission.tokens,
+            prompt_logprobs=None
+            if scores is None
+            else logprobs.expand(scores, self.frontend.tokenizer.spell),
+            num_cached_tokens=handle.cached_tokens(prompt),
+            outputs=sorted(map(self._output, deltas), key=lambda output: output.index),
+        )
+
+    def _output(self, delta: Delta) -> CompletionOutput:
+        return delta.expanded(self.frontend.tokenizer.spell)

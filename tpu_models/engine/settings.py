@@ -10,6 +10,7 @@ import jax
 
 from tpu_models.engine.requests.params import check_number
 from tpu_models.engine.scheduling.pages import Layout
+from tpu_models.kernels.base import Backend
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.rope import LinearRope, YarnRope
 from weight_mapping.errors import ConfigError
@@ -17,7 +18,7 @@ from weight_mapping.files import readable
 
 _log = logging.getLogger("tpu_models")
 _KV_DTYPES = ("auto", "int8", "fp8", "bfloat16", "float16", "float32")
-_MOST = {
+_LIMITS = {
     "max_model_len": 2**30,
     "max_num_seqs": 2**14,
     "max_num_batched_tokens": 2**20,
@@ -49,29 +50,36 @@ class Settings:
     max_context: int = 2**31
     """The longest sequence that the backend's kernels take."""
 
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.max_model_len // self.block_size)
+
     @classmethod
     def of(cls, **given: Any) -> "Settings":
         given = {name: value for name, value in given.items() if value is not None}
-        for name in _MOST.keys() & given.keys():
-            check_number(name, given[name], Integral, 1, _MOST[name])
+        for name in _LIMITS.keys() & given.keys():
+            check_number(name, given[name], Integral, 1, _LIMITS[name])
         if given.get("kv_cache_dtype", "auto") not in _KV_DTYPES:
             raise ConfigError(
                 f"`kv_cache_dtype` must be {' or '.join(_KV_DTYPES)}, not {given['kv_cache_dtype']!r}."
             )
         return cls(**given)
 
-    def for_model(self, config: DecoderConfig, dtype: str, platform: str) -> "Settings":
+    def for_model(self, config: DecoderConfig, dtype: str, backend: Backend) -> "Settings":
         """With everything chosen that does not depend on free memory."""
         if self.max_model_len > context_of(config):
             raise ConfigError(
                 f"`max_model_len` is {self.max_model_len}, but the model's context is {context_of(config)}."
             )
-        tokens = self.max_num_batched_tokens or max(512 if platform == "cpu" else 2048, self.max_num_seqs)
+        policy = backend.policy
+        block_size = self.block_size or policy.block_size
+        tokens = self.max_num_batched_tokens or max(policy.max_num_batched_tokens, self.max_num_seqs)
         return replace(
             self,
             max_num_batched_tokens=tokens,
-            max_num_seqs=min(self.max_num_seqs or (64 if platform == "cpu" else 256), tokens),
-            block_size=self.block_size or (256 if platform == "tpu" else 16),
+            max_num_seqs=min(self.max_num_seqs or policy.max_num_seqs, tokens),
+            block_size=block_size,
+            max_context=backend.max_context(block_size),
             kv_cache_dtype=dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype,
         )
 

@@ -3,6 +3,8 @@
 import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -17,8 +19,10 @@ from tqdm import tqdm
 from tpu_models.checkpoints.load import load
 from tpu_models.engine.frontend.prompts import checked_tokens
 from tpu_models.engine.llm import LLM
+from tpu_models.engine.requests.handle import Delta
+from tpu_models.engine.requests.logprobs import chosen
 from tpu_models.engine.requests.params import SamplingParams, check_number
-from tpu_models.engine.requests.request import Request
+from tpu_models.engine.requests.submission import Submission
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.training.lora import load_lora
 from weight_mapping import hub
@@ -54,7 +58,8 @@ class HarnessModel(TemplateLM):
             raise ConfigError("`think_end_token` must be the text that ends the thinking, such as </think>.")
         options = {name: value for name, value in options.items() if name not in _UNUSED}
         self.llm, self._lora = _engine(pretrained, peft, options)
-        self.tokenizer, config = self.llm.get_tokenizer(), self.llm._engine.runner.model.config
+        self.tokenizer = self.llm.get_tokenizer()
+        config = self.llm.engine.model.config
         if max_length is None:
             max_length = min(
                 self.llm.max_model_len, options.get("max_model_len") or config.max_position_embeddings
@@ -122,15 +127,15 @@ class HarnessModel(TemplateLM):
         work, stops, lengths, texts = [], [], [], []
         for context, given in (request.args for request in requests):
             tokens = self.tok_encode(context) or [self.prefix_token_id]
-            room, params, until = self._generation(given, len(tokens))
-            work += self.llm._intake.requests({"prompt_token_ids": tokens[-room:]}, params)
+            capacity, params, until = self._generation(given, len(tokens))
+            work.append(self.llm.frontend.prepare({"prompt_token_ids": tokens[-capacity:]}, params))
             stops.append(until)
-            lengths.append(len(tokens) - room)
+            lengths.append(len(tokens) - capacity)
         self._warn_of_cuts(lengths)
         for done, until, request in zip(
             self._run(work, "Generating", disable_tqdm), stops, requests, strict=True
         ):
-            text = self.tokenizer.decode(done.tokens[done.prompt_length :], skip_special_tokens=True)
+            text = self.tokenizer.decode(done.output.token_ids, skip_special_tokens=True)
             texts.append(postprocess_generated_text(text, until, self._think_end))
             self.cache_hook.add_partial("generate_until", request.args, texts[-1])
         return texts
@@ -148,15 +153,14 @@ class HarnessModel(TemplateLM):
         for done, (key, _, continuation) in zip(
             self._run(work, "Scoring", disable_tqdm), requests, strict=True
         ):
-            reports: Any = [*(done.prompt_logprobs or ()), *done.logprobs][-len(continuation) :]
-            found = [report[token] for report, token in zip(reports, continuation, strict=True)]
-            results.append((sum(each.logprob for each in found), all(each.rank == 1 for each in found)))
-            done.prompt_logprobs = None  # A corpus has millions.
+            scores: Any = [*(done.handle.prompt_logprobs(done.prompt) or ()), *(done.logprobs or ())]
+            _, logprobs, ranks = zip(*map(chosen, scores[-len(continuation) :]), strict=True)
+            results.append((sum(logprobs), set(ranks) == {1}))
             if key is not None:
                 self.cache_hook.add_partial("loglikelihood", key, results[-1])
         return results
 
-    def _scoring(self, context: list[int], continuation: list[int]) -> Request:
+    def _scoring(self, context: list[int], continuation: list[int]) -> Submission:
         """The last token is forced and not read, so a window may have `max_length` + 1, as in `hf`."""
         if not context or not 0 < len(continuation) <= self.max_length:
             raise InputError(
@@ -168,22 +172,22 @@ class HarnessModel(TemplateLM):
         params = SamplingParams(
             temperature=0, max_tokens=1, logprobs=0, prompt_logprobs=0, logit_bias={last: 1e30}
         )
-        request = Request(prompt, params, max_length=len(window))
-        # The context counts as scored already. It then needs no logits, and may come from the prefix cache.
-        request.prompt_logprobs = [None] * (len(window) - len(continuation))
-        return request
+        # The context is not scored, so it needs no logits and may come from the prefix cache.
+        return Submission(
+            prompt, params, max_length=len(window), first_scored=len(window) - len(continuation)
+        )
 
     def _generation(self, given: dict[str, Any], length: int) -> tuple[int, SamplingParams, list[str]]:
-        """From a task's `generation_kwargs`: the room for the prompt, how to sample, and the stops."""
+        """From a task's `generation_kwargs`: the longest prompt, how to sample, and the stops."""
         settings = dict(normalize_gen_kwargs(given, _NEW_TOKENS))
-        end, most = self.tokenizer.eos_token, settings.pop("max_gen_toks")
+        end, max_tokens = self.tokenizer.eos_token, settings.pop("max_gen_toks")
         until = [stop for stop in handle_stop_sequences(settings.pop("until"), end) if stop]
-        if (room := self.max_length - most) < 1:
+        if (capacity := self.max_length - max_tokens) < 1:
             raise ConfigError(
-                f"`max_gen_toks` is {most}, which leaves no room in a `max_length` of {self.max_length}."
+                f"`max_gen_toks` is {max_tokens}, and leaves no room in a `max_length` of {self.max_length}."
             )
         if "max_length" in settings:
-            most = max(settings.pop("max_length") - min(length, room), 1)
+            max_tokens = max(settings.pop("max_length") - min(length, capacity), 1)
         if not settings.pop("do_sample"):
             settings["temperature"] = 0
         if "min_new_tokens" in settings:
@@ -195,21 +199,24 @@ class HarnessModel(TemplateLM):
                 f"The task's `generation_kwargs` has `{unknown[0]}`, which the engine does not support."
             )
         stop = end if self._think_end else until  # A blank line in the thinking must not end it.
-        return room, SamplingParams(max_tokens=most, stop=stop, skip_special_tokens=False, **settings), until
+        return (
+            capacity,
+            SamplingParams(max_tokens=max_tokens, stop=stop, skip_special_tokens=False, **settings),
+            until,
+        )
 
-    def _run(self, requests: Sequence[Request], doing: str, quiet: bool) -> Iterator[Request]:
-        """Each request in turn, once it has finished."""
-        engine = self.llm._engine
-        self.llm._intake.adapt([list(requests)], self._lora)
-        try:
-            engine.add(requests)
-            for request in tqdm(requests, doing, disable=quiet):
-                while request.finish_reason is None:
-                    engine.step()
-                request.check()
-                yield request
-        finally:
-            engine.drop(requests)
+    def _run(self, submissions: Sequence[Submission], doing: str, quiet: bool) -> Iterator[Delta]:
+        """The result of each in turn, once it has finished."""
+        (adapter,) = self.llm.frontend.adapters(self._lora, 1)
+        early: dict[int, Delta] = {}
+        with closing(
+            self.llm.engine.complete([replace(each, adapter=adapter) for each in submissions])
+        ) as deltas:
+            for number in tqdm(range(len(submissions)), doing, disable=quiet):
+                while number not in early:
+                    delta = next(deltas)
+                    early[delta.prompt] = delta
+                yield early.pop(number)
 
     def _warn_of_cuts(self, excess: Sequence[int]) -> None:
         if count := sum(each > 0 for each in excess):

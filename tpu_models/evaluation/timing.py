@@ -20,7 +20,7 @@ def prefill_speed(llm: LLM, tokens: int) -> float:
 
 def decode_speed(llm: LLM, batch: int, steps: int, context: int = 0, **sampling: Any) -> float:
     """New tokens a second, after `context` tokens that an untimed call has left in the prefix cache."""
-    settings = llm._engine.runner.settings
+    settings = llm.engine.settings
     context -= context % settings.block_size
     prompts = _prompts(llm, batch, context + 1, steps)
     if context:
@@ -49,7 +49,7 @@ def _prompts(llm: LLM, batch: int, length: int, new_tokens: int) -> np.ndarray:
         raise ConfigError(
             f"{length} + {new_tokens} tokens exceed `max_model_len`, which is {llm.max_model_len}."
         )
-    text = np.setdiff1d(np.arange(llm._engine.runner.vocab_size), llm._intake.attacher.reserved())
+    text = np.setdiff1d(np.arange(llm.frontend.vocab_size), llm.frontend.attacher.reserved())
     return _random.choice(text, size=(batch, length))
 
 

@@ -13,6 +13,7 @@ import jax
 from quantization.tensor import Activations, Weight
 from tpu_models.cache import CacheSpec, Latent
 from tpu_models.kernels import timing
+from tpu_models.kernels.policy import POLICIES, Policy
 
 Pages = Any
 """One layer's pool of pages: a pytree of arrays, laid out as its backend likes."""
@@ -130,8 +131,6 @@ class Backend(ABC):
     platform: str = "cpu"
     packs = False
     """Whether it has a `pack`, whose results lie on the default device."""
-    skips_padding = False
-    """Whether trailing rows of zeros cost its matmuls nothing."""
     activation_dtype: str | None = None
     """Of the activations, if its kernels take one dtype whatever the model's is."""
     failed: frozenset[str] = frozenset()
@@ -148,6 +147,10 @@ class Backend(ABC):
     def why_no_attention(self, spec: CacheSpec, size: int, dtype: str) -> str | None:
         """The limit that keeps such pages from the backend's own kernel."""
         return None
+
+    @property
+    def policy(self) -> Policy:
+        return POLICIES.get(self.platform, Policy())
 
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
         """Repack an `[out, in]` or `[E, in, out]` weight, reading it piecewise; None leaves it to XLA."""

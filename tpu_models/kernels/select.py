@@ -44,6 +44,11 @@ def _named(name: str, mesh: Mesh | None, exact: bool) -> Backend:
     return XlaBackend(device.platform)
 
 
+def takes_a_mesh(name: str) -> bool:
+    """Whether a model should be spread over all devices by default. The native CPU kernels serve one."""
+    return name != "cpu"
+
+
 def _native(device: Any, mesh: Mesh | None, exact: bool) -> Backend | str:
     """The device's own kernels, or the reason why it has none."""
     if device.platform == "tpu":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from tpu_models.cache import Full, Reach
-from tpu_models.layers.fields import NonNegative, Positive, Size, read
+from tpu_models.fields import NonNegative, Positive, Size, read
 from tpu_models.layers.rope import Rope, read_rope
 from weight_mapping.errors import ConfigError
 

@@ -9,9 +9,9 @@ from flax import nnx
 
 from quantization.ops import round_activations
 from tpu_models.cache import CacheSpec, Full, Latent
+from tpu_models.fields import Size
 from tpu_models.kernels.base import UpWeights
 from tpu_models.layers.config import DecoderConfig
-from tpu_models.layers.fields import Size
 from tpu_models.layers.linear import Linear, PerHeadLinear, project
 from tpu_models.layers.norm import RMSNorm
 from tpu_models.layers.params import Init

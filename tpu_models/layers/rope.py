@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_models.layers.fields import Positive, Size, read
+from tpu_models.fields import Positive, Size, read
 from weight_mapping.errors import ConfigError
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 from PIL import Image
 
-from tpu_models.layers.fields import Positive, read, section
+from tpu_models.fields import Positive, read, section
 from weight_mapping.errors import ConfigError, InputError
 from weight_mapping.files import read_json
 

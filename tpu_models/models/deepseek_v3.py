@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from tpu_models.fields import Count, Size
 from tpu_models.layers import Block, CausalLM, Experts, Frozen, GatedMLP, Init, Router, Spec
-from tpu_models.layers.fields import Count, Size
 from tpu_models.layers.mla import LatentAttention, LatentConfig
 from tpu_models.models.architecture import DECODER, EXPERTS, GATED_MLP, Architecture, Rules
 from weight_mapping import Ignore, Rule

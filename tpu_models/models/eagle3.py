@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpu_models.cache import CacheSpec
+from tpu_models.fields import Count, Size
 from tpu_models.layers import Attention, Block, Frozen, GatedMLP, Init, Linear, RMSNorm, Spec
-from tpu_models.layers.fields import Count, Size
 from tpu_models.layers.linear import Embedding
 from tpu_models.layers.passes import Pass
 from tpu_models.models.architecture import ATTENTION, DECODER, GATED_MLP, QK_NORM, Rules

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from tpu_models.fields import Positive, Size
 from tpu_models.layers import (
     Attention,
     Block,
@@ -20,7 +21,6 @@ from tpu_models.layers import (
     Router,
     Sliding,
 )
-from tpu_models.layers.fields import Positive, Size
 from tpu_models.models.architecture import ATTENTION, DECODER, Architecture
 from weight_mapping import Rule
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tpu_models.fields import Count, Size
 from tpu_models.layers import Attention, Block, CausalLM, DecoderConfig, Full, GatedMLP, Init, Reach, Sliding
-from tpu_models.layers.fields import Count, Size
 from tpu_models.models.architecture import ATTENTION, DECODER, GATED_MLP, Architecture
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tpu_models.fields import Size
 from tpu_models.layers import Attention, Block, CausalLM, GatedMLP, Init
-from tpu_models.layers.fields import Size
 from tpu_models.models.architecture import ATTENTION, DECODER, GATED_MLP, QK_NORM, Architecture
 from tpu_models.models.qwen2 import Qwen2Config
 

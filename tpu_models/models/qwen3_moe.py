@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 from flax import nnx
 
+from tpu_models.fields import Count, Size
 from tpu_models.layers import (
     Attention,
     Block,
@@ -17,7 +18,6 @@ from tpu_models.layers import (
     Router,
     Sliding,
 )
-from tpu_models.layers.fields import Count, Size
 from tpu_models.models.architecture import ATTENTION, DECODER, EXPERTS, GATED_MLP, QK_NORM, Architecture
 from tpu_models.models.qwen2 import Qwen2Config
 from weight_mapping import Rule

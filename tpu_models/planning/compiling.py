@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from tpu_models import sharding
-from tpu_models.engine.device.batches import Buckets, assemble, bucket
+from tpu_models.engine.device.batches import Buckets, bucket, padding_batch
 from tpu_models.engine.device.programs import programs
-from tpu_models.engine.scheduling.scheduler import StepPlan
 from tpu_models.planning import hlo
 from tpu_models.planning.deployment import Deployment
 from weight_mapping.errors import Error
@@ -42,11 +40,8 @@ def compile_step(deployment: Deployment, tokens: int, **parts: Any) -> tuple[Pro
     """The step for the bucket that holds so many tokens, and its HLO. `parts` join the batch."""
     settings, mesh, pools = deployment.settings, deployment.mesh, deployment.pools()
     tokens = bucket(Buckets.of(settings, deployment.backend).tokens, tokens)
-    pages = -(-settings.max_model_len // settings.block_size)
-    idle = StepPlan([], np.zeros((len(deployment.layout.groups), 1, pages), np.int32))
-    batch, _ = assemble([idle] * sharding.attention_ranks(mesh), tokens, settings.max_num_seqs)
-    slots = sharding.attention_ranks(mesh) * settings.max_num_seqs
-    batch = batch._replace(latest=np.zeros(slots, np.int32), **parts)
+    batch = padding_batch(tokens, len(deployment.layout.groups), sharding.attention_ranks(mesh), settings)
+    batch = batch._replace(**parts)
     return _compile(deployment, "forward", tokens, pools, pools, batch)
 
 

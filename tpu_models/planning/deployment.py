@@ -11,11 +11,11 @@ from jax.sharding import AbstractMesh
 from tpu_models import sharding
 from tpu_models.checkpoints.meshes import bytes_per_device, choose_sizes
 from tpu_models.engine.device import weights as serving
-from tpu_models.engine.device.memory import CACHE_SHARE
 from tpu_models.engine.device.programs import abstract_pools
 from tpu_models.engine.scheduling.pages import Layout
 from tpu_models.engine.settings import Settings, context_of
 from tpu_models.kernels.base import Backend, Pages
+from tpu_models.kernels.memory import CACHE_SHARE
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.moe import Experts
 from tpu_models.planning.slices import Slice
@@ -38,8 +38,7 @@ class Deployment:
 
     @classmethod
     def of(cls, model: CausalLM, slice: Slice, mesh: Any, backend: Backend, given: Settings) -> "Deployment":
-        settings = given.for_model(model.config, model.embed_tokens.dtype.name, "tpu")
-        settings = replace(settings, max_context=backend.max_context(settings.block_size))
+        settings = given.for_model(model.config, model.embed_tokens.dtype.name, backend)
         served = serving.prepare(jax.tree.map(lambda leaf: leaf, model), backend, mesh)
         return cls(slice, mesh, backend, served, settings)
 

@@ -5,13 +5,18 @@ import contextlib
 import logging
 import queue
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import islice
 
-from tpu_models.engine.llm import LLM
+from tpu_models.engine.engine import Engine
+from tpu_models.engine.requests.handle import Delta, Handle
 from tpu_models.server.errors import ApiError
-from tpu_models.server.jobs import Job, News
+from tpu_models.server.jobs import Job, Update
 from tpu_models.server.lockstep import HEARTBEAT_SECONDS, Leader
 from tpu_models.server.metrics import Metrics
+from tpu_models.server.options import Options
 
 _log = logging.getLogger("tpu_models")
 _STOP_SECONDS = 30
@@ -22,16 +27,19 @@ _DEAD = "The engine has failed. The server's log has the cause."
 class Driver:
     """Public methods belong to the event loop. The thread wakes it at most once a step."""
 
-    def __init__(self, llm: LLM, max_queue: int, leader: Leader | None) -> None:
-        self.metrics = Metrics(llm.stats)
+    def __init__(self, engine: Engine, options: Options, leader: Leader | None) -> None:
+        self.metrics = Metrics(engine.stats)
         self.failure: BaseException | None = None
-        self._engine, self._leader = llm._engine, leader
-        self._capacity = max_queue + llm._engine.runner.ranks * llm._engine.runner.settings.max_num_seqs
+        self._engine = engine
+        self._leader = leader
+        self._capacity = options.max_queue + engine.max_running
+        self._step_timeout = options.step_timeout
+        self._busy_since: float | None = None
         self._open: set[Job] = set()
-        self._places = 0
+        self._queued = 0
         self._closed: str | None = None
         self._changes = queue.SimpleQueue[tuple[Job, bool] | None]()
-        """A job and whether it is wanted. None ends the thread."""
+        """A job and whether it is added or dropped. None ends the thread."""
 
     def start(self, on_failure: Callable[[], None]) -> None:
         self._loop, self._on_failure = asyncio.get_running_loop(), on_failure
@@ -46,17 +54,23 @@ class Driver:
         if self._closed:
             raise ApiError(self._closed, 503)
 
+    def check_health(self) -> None:
+        """A slow step may yet end, so requests are still taken meanwhile."""
+        self.check()
+        if (since := self._busy_since) is not None and time.monotonic() - since > self._step_timeout:
+            raise ApiError(f"A step has been running for more than {self._step_timeout:g} seconds.", 503)
+
     @contextlib.contextmanager
-    def places(self, count: int) -> Iterator[None]:
+    def reserve(self, count: int) -> Iterator[None]:
         """Hold places in the queue while sequences are prepared. An empty queue takes any request."""
         self.check()
-        if self._places and self._places + count > self._capacity:
+        if self._queued and self._queued + count > self._capacity:
             raise ApiError("The queue is full.", 429, code="queue_full", headers={"Retry-After": "1"})
-        self._places += count
+        self._queued += count
         try:
             yield
         finally:
-            self._places -= count
+            self._queued -= count
 
     def submit(self, job: Job) -> Job:
         """The job lives no longer than the calling task."""
@@ -65,43 +79,45 @@ class Driver:
         assert task is not None
         task.add_done_callback(lambda _: self._end(job, "abandoned"))
         self._open.add(job)
-        self._places += len(job.requests)
+        self._queued += job.sequences
         self._changes.put((job, True))
         return job
 
     def close(self, reason: str) -> None:
         """Fail the open requests and all later ones."""
         self._closed = self._closed or reason
-        self._deliver({job: News([], True, ApiError(reason, 503)) for job in self._open})
+        self._deliver({job: Update([], True, ApiError(reason, 503)) for job in self._open})
 
-    def _deliver(self, news: dict[Job, News]) -> None:
-        for job, item in news.items():
-            job.inbox.put_nowait(item)
-            if item.is_last:
-                self._end(job, "failed" if item.error else "finished")
+    def _deliver(self, updates: dict[Job, Update]) -> None:
+        for job, update in updates.items():
+            job.inbox.put_nowait(update)
+            if update.is_last:
+                self._end(job, "failed" if update.error else "finished")
 
     def _end(self, job: Job, outcome: str) -> None:
         if job in self._open:
             self._open.remove(job)
-            self._places -= len(job.requests)
+            self._queued -= job.sequences
             self._changes.put((job, False))
             self.metrics.requests.labels(outcome).inc()
 
     def _run(self) -> None:
-        jobs: dict[Job, None] = {}
+        jobs: dict[Handle, Job] = {}
         try:
-            while (changes := self._take_changes(wait=not jobs)) is not None:
-                steps = self._leader.tell(changes) if self._leader else 1
-                for job, wanted in changes:
-                    if wanted:
-                        jobs[job] = None
-                        self._engine.add(job.requests)
+            while (changes := self._take_changes(wait=all(handle.done for handle in jobs))) is not None:
+                self._busy_since = time.monotonic()
+                steps = self._leader.announce(changes) if self._leader else 1
+                for job, added in changes:
+                    if added:
+                        job.handle = self._engine.add(*job.submissions, stream=job.streams)
+                        jobs[job.handle] = job
                     else:
-                        jobs.pop(job, None)
-                        self._engine.drop(job.requests)
-                for _ in range(steps):
-                    self._engine.step()
-                    self._hand_out(jobs)
+                        del jobs[job.handle]
+                        self._engine.drop([job.handle])
+                for deltas in islice(self._engine.run(jobs), steps):
+                    self._hand_out(jobs, deltas)
+                    self._busy_since = time.monotonic()
+                self._busy_since = None
             if self._leader:
                 self._leader.dismiss()
         except BaseException as error:
@@ -118,17 +134,14 @@ class Driver:
             return None
         return changes
 
-    def _hand_out(self, jobs: dict[Job, None]) -> None:
-        news = {}
-        for job in list(jobs):
-            try:
-                item = job.poll(self.metrics)
-            except Exception as error:
-                _log.exception("A request has failed.")
-                item = News([], True, ApiError.of(error))
-            if item is not None:
-                news[job] = item
-                if item.is_last:
-                    del jobs[job]
-        if news:
-            self._loop.call_soon_threadsafe(self._deliver, news)
+    def _hand_out(self, jobs: dict[Handle, Job], deltas: list[Delta]) -> None:
+        by_handle = defaultdict(list)
+        for delta in deltas:
+            by_handle[delta.handle].append(delta)
+        updates = {
+            job: update
+            for handle, job in jobs.items()
+            if (update := job.after_step(by_handle.get(handle, []), self.metrics))
+        }
+        if updates:
+            self._loop.call_soon_threadsafe(self._deliver, updates)

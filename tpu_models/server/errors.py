@@ -1,22 +1,14 @@
 """Errors in OpenAI's shape."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from tpu_models.server.encoding import json_response
 from weight_mapping.errors import Error
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-
-# ASCII, because some clients split a stream's lines at U+2028 and U+0085 too.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(value), status, headers, "application/json")
 
 
 class ApiError(Error):

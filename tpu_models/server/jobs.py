@@ -1,72 +1,83 @@
-"""One HTTP request's sequences, shared by the engine's thread and the event loop."""
+"""One HTTP request's submissions, shared by the engine's thread and the event loop."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
-from tpu_models.engine.requests.outputs import CompletionOutput
-from tpu_models.engine.requests.request import Request
+from tpu_models.engine.requests.handle import Delta, Handle
+from tpu_models.engine.requests.submission import Submission
 from tpu_models.server.errors import ApiError
 from tpu_models.server.metrics import Metrics
+from weight_mapping.errors import Error
 
-Deltas = list[tuple[int, CompletionOutput]]
-"""Each with the index of its choice."""
+_log = logging.getLogger("tpu_models")
 
 
-class News(NamedTuple):
-    deltas: Deltas
+class Update(NamedTuple):
+    deltas: list[Delta]
     is_last: bool
     error: Exception | None = None
 
 
 class Job:
-    """Output stays in the requests until the reader asks for it.
+    """Output stays in the engine until the reader asks for it.
 
     So a whole answer is decoded once, and a slow reader gets fewer and longer deltas, with nothing queued.
     """
 
-    def __init__(self, families: Sequence[list[Request]], *, streams: bool, arrived: float) -> None:
-        self.families = families
-        """For each prompt, its `n` requests."""
-        self.requests = [request for family in families for request in family]
-        self.inbox = asyncio.Queue[News]()
-        self._streams, self._asked = streams, False
-        self._arrived = self._grew = arrived
-        self._generated = 0
+    handle: Handle
+    """Set on the engine's thread, before the first update."""
 
-    async def __aiter__(self) -> AsyncIterator[Deltas]:
-        is_last = False
-        while not is_last:
-            self._asked = self._streams
+    def __init__(self, submissions: Sequence[Submission], *, streams: bool, arrived: float) -> None:
+        self.submissions = submissions
+        self.streams = streams
+        self.sequences = sum(len(submission.seeds) for submission in submissions)
+        self.inbox = asyncio.Queue[Update]()
+        self._arrived = self._last_token_time = arrived
+        self._generated = 0
+        self._ended = False
+
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        while True:
             deltas, is_last, error = await self.inbox.get()
             if error is not None:
                 raise error
             yield deltas
+            if is_last:
+                return
+            self.handle.paused = False
 
-    async def whole(self) -> list[CompletionOutput]:
-        return [output async for deltas in self for _, output in deltas]
+    async def whole(self) -> list[Delta]:
+        """One for each completion, in order."""
+        deltas = [delta async for some in self for delta in some]
+        return sorted(deltas, key=lambda delta: (delta.prompt, delta.output.index))
 
-    def poll(self, metrics: Metrics) -> News | None:
-        """On the engine's thread, after each step."""
-        generated, is_last = 0, True
-        for request in self.requests:
-            if (error := request.error) is not None:
-                # A grammar that leads nowhere, or a `min_tokens` that rules out all that is left.
-                is_clients = isinstance(error, ValueError) or request.generated < request.params.min_tokens
-                return News([], True, ApiError(str(error), 400 if is_clients else 500))
-            generated += request.generated
-            is_last &= request.finish_reason is not None
-        if generated > self._generated:
+    def after_step(self, deltas: list[Delta], metrics: Metrics) -> Update | None:
+        """What to tell the reader. This runs on the engine's thread."""
+        handle = self.handle
+        if handle.generated > self._generated:
             now = time.perf_counter()
-            (metrics.between if self._generated else metrics.first_token).observe(now - self._grew)
-            self._generated, self._grew = generated, now
-        if is_last:
-            metrics.duration.observe(self._grew - self._arrived)
-        elif not self._asked or any(family[0].unscored for family in self.families):
-            return None  # An echo comes first, with the scores that only a family's first request has.
-        deltas = [(n, delta) for n, request in enumerate(self.requests) if (delta := request.take_output())]
-        if not deltas and not is_last:
+            (metrics.between if self._generated else metrics.first_token).observe(now - self._last_token_time)
+            self._generated = handle.generated
+            self._last_token_time = now
+        if not deltas or self._ended:
             return None
-        self._asked = False
-        return News(deltas, is_last)
+        for delta in deltas:
+            if delta.error is not None:
+                self._ended = True
+                return Update([], True, self._told(delta, delta.error))
+        if handle.done:
+            metrics.duration.observe(time.perf_counter() - self._arrived)
+        handle.paused = self.streams
+        return Update(deltas, handle.done)
+
+    def _told(self, delta: Delta, error: Exception) -> ApiError:
+        if not isinstance(error, Error):
+            _log.error("A request has failed.", exc_info=error)
+            return ApiError.of(error)
+        # A grammar that leads nowhere, or a `min_tokens` that rules out all that is left.
+        generated = len(self.handle.completions[delta.prompt][delta.output.index].token_ids)
+        too_short = generated < self.submissions[delta.prompt].params.min_tokens
+        return ApiError(str(error), 400 if isinstance(error, ValueError) or too_short else 500)

@@ -20,6 +20,8 @@ class Options:
     max_queue: int = 1024
     """Sequences that may wait, beyond those that fit a step."""
     drain_seconds: int = 60
+    step_timeout: float = 60
+    """Seconds after which a step that has not ended fails `/health`."""
     access_log: bool = False
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,17 +13,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from tpu_models.engine.llm import LLM
-from tpu_models.engine.moderation import STANDARD, Asking, judging, read_categories
+from tpu_models.engine.frontend.frontend import Frontend
+from tpu_models.engine.frontend.moderation import STANDARD, Asking, judging, read_categories
+from tpu_models.engine.requests.handle import Delta
+from tpu_models.engine.requests.submission import Submission
 from tpu_models.server.driver import Driver
-from tpu_models.server.errors import ApiError, json_response
+from tpu_models.server.encoding import json_response
+from tpu_models.server.errors import ApiError
 from tpu_models.server.gate import Gate
 from tpu_models.server.jobs import Job
 from tpu_models.server.lockstep import Adapters
 from tpu_models.server.media import read_messages
 from tpu_models.server.openai import bodies, moderation, prompts
 from tpu_models.server.openai.bodies import Object
-from tpu_models.server.openai.logprobs import Speller
 from tpu_models.server.openai.replies import ChatReply, CompletionReply
 from tpu_models.server.options import Options
 from weight_mapping.errors import Error
@@ -33,10 +36,16 @@ _SMALL_BODY = 2**16
 
 
 class Routes:
-    def __init__(self, llm: LLM, adapters: Adapters, driver: Driver, options: Options) -> None:
-        self._llm, self._adapters, self._driver, self._options = llm, adapters, driver, options
+    def __init__(self, frontend: Frontend, adapters: Adapters, driver: Driver, options: Options) -> None:
+        self._frontend = frontend
+        self._adapters = adapters
+        self._driver = driver
+        self._options = options
         self._names = [*options.names, *adapters]
-        self._speller, self._created = Speller(llm._intake.tokenizer), int(time.time())
+        self._spellings = frontend.tokenizer.spellings
+        self._created = int(time.time())
+        self._parsing = asyncio.Lock()
+        """One large body at a time, since each can take ten times its size."""
 
     def app(self, on_loopback: bool) -> ASGIApp:
         api = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -60,43 +69,44 @@ class Routes:
 
     async def chat(self, request: Request) -> Response:
         body = await self._body(request, bodies.Chat)
-        with self._driver.places(body.n):
+        with self._driver.reserve(body.n):
             messages = await read_messages(body.messages, self._options)
-            families = await asyncio.to_thread(prompts.for_chat, self._llm, body, messages)
-        return await ChatReply(body, self._start(request, body, families), self._speller).response()
+            submissions = await asyncio.to_thread(prompts.for_chat, self._frontend, body, messages)
+        return await ChatReply(body, self._start(request, body, submissions), self._spellings).response()
 
     async def complete(self, request: Request) -> Response:
         body = await self._body(request, bodies.Completion)
-        with self._driver.places(body.n * len(prompts.prompts_of(body))):
-            families = await asyncio.to_thread(prompts.for_completion, self._llm, body)
-            echoes = await asyncio.to_thread(prompts.echoes, self._llm, body) if body.echo else []
-        job = self._start(request, body, families)
-        return await CompletionReply(body, job, self._speller, echoes).response()
+        with self._driver.reserve(body.n * len(prompts.prompts_of(body))):
+            submissions = await asyncio.to_thread(prompts.for_completion, self._frontend, body)
+            echoes = await asyncio.to_thread(prompts.echoes, self._frontend, body) if body.echo else []
+        job = self._start(request, body, submissions)
+        return await CompletionReply(body, job, self._spellings, echoes).response()
 
     async def moderate(self, request: Request) -> Response:
-        body, llm = await self._body(request, bodies.Moderation), self._llm
-        if "unsafe" not in prompts.template_of(llm).lower():
+        body = await self._body(request, bodies.Moderation)
+        frontend = self._frontend
+        if "unsafe" not in prompts.template_of(frontend).lower():
             raise ApiError(f"Moderation needs a Llama Guard model, which {body.model} is not.", param="model")
         given = moderation.conversations_of(body)
         standard = read_categories(body.categories).items() <= STANDARD.items()
-        with self._driver.places(len(given)):
+        with self._driver.reserve(len(given)):
             conversations = [await read_messages(each, self._options) for each in given]
-            asking = judging(llm, conversations, body.categories)
-            families, verdicts = await asyncio.to_thread(_advance, llm, asking, None)
-        while families:
-            outputs = await self._start(request, body, families).whole()
-            families, verdicts = await asyncio.to_thread(_advance, llm, asking, outputs)
+            asking = judging(frontend, conversations, body.categories)
+            submissions, verdicts = await asyncio.to_thread(_advance, frontend, asking, None)
+        while submissions:
+            deltas = await self._start(request, body, submissions).whole()
+            submissions, verdicts = await asyncio.to_thread(_advance, frontend, asking, deltas)
         shown = list(map(partial(moderation.result, standard=standard), verdicts, conversations))
         return json_response({"id": f"modr-{uuid.uuid4().hex}", "model": body.model, "results": shown})
 
     async def tokenize(self, request: Request) -> Response:
         body = await self._body(request, bodies.Tokenize)
         messages = await read_messages(body.messages or [], self._options)
-        return json_response(await asyncio.to_thread(prompts.tokenize, self._llm, body, messages))
+        return json_response(await asyncio.to_thread(prompts.tokenize, self._frontend, body, messages))
 
     async def detokenize(self, request: Request) -> Response:
         body = await self._body(request, bodies.Detokenize)
-        return json_response(await asyncio.to_thread(prompts.detokenize, self._llm, body))
+        return json_response(await asyncio.to_thread(prompts.detokenize, self._frontend, body))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": list(map(self._card, self._names))})
@@ -105,22 +115,27 @@ class Routes:
         return json_response(self._card(self._known(request.path_params["name"])))
 
     async def health(self, request: Request) -> Response:
-        self._driver.check()
+        self._driver.check_health()
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
         return Response(self._driver.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def _body(self, request: Request, kind: type[B]) -> B:
-        request.scope["arrived"], data = time.perf_counter(), request.scope.pop("body")
-        body = kind.parse(data) if len(data) < _SMALL_BODY else await asyncio.to_thread(kind.parse, data)
+        request.scope["arrived"] = time.perf_counter()
+        data = request.scope.pop("body")
+        if len(data) < _SMALL_BODY:
+            body = kind.parse(data)
+        else:
+            async with self._parsing:
+                body = await asyncio.to_thread(kind.parse, data)
         body.model = self._known(body.model or self._names[0])
         return body
 
-    def _start(self, request: Request, body: bodies.Body, families: prompts.Families) -> Job:
-        job = Job(families, streams=getattr(body, "stream", False), arrived=request.scope["arrived"])
-        for each in job.requests:
-            each.adapter = self._adapters.get(body.model)
+    def _start(self, request: Request, body: bodies.Body, submissions: list[Submission]) -> Job:
+        if adapter := self._adapters.get(body.model):
+            submissions = [replace(submission, adapter=adapter) for submission in submissions]
+        job = Job(submissions, streams=getattr(body, "stream", False), arrived=request.scope["arrived"])
         return self._driver.submit(job)
 
     def _known(self, name: str) -> str:
@@ -132,16 +147,19 @@ class Routes:
     def _card(self, name: str) -> Object:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "tpu-models"}
         parent = self._names[0] if name in self._adapters else None
-        return card | {"parent": parent, "max_model_len": self._llm.max_model_len}
+        return card | {"parent": parent, "max_model_len": self._frontend.max_length}
 
 
-def _advance(llm: LLM, asking: Asking[Any], outputs: Any) -> tuple[prompts.Families, Any]:
+def _advance(
+    frontend: Frontend, asking: Asking[Any], deltas: list[Delta] | None
+) -> tuple[list[Submission], Any]:
     """What moderation needs generated next, or else its verdicts."""
+    outputs = None if deltas is None else [delta.expanded(frontend.tokenizer.spell) for delta in deltas]
     try:
         wanted, params = asking.send(outputs)
     except StopIteration as end:
         return [], end.value
-    return [llm._intake.requests(prompt, params) for prompt in wanted], None
+    return list(frontend.prepare_each(wanted, params)), None
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -28,10 +28,10 @@ _KEEP_ALIVE_SECONDS = 75
 class Server(uvicorn.Server):
     def __init__(self, llm: LLM, adapters: Adapters, options: Options, claimed: socket.socket) -> None:
         self._options, self._claimed = options, claimed
-        self._leads = hosts.spans_hosts(llm._engine.runner.mesh)
-        self.driver = Driver(llm, options.max_queue, Leader(adapters) if self._leads else None)
+        self._leads = hosts.spans_hosts(llm.engine.mesh)
+        self.driver = Driver(llm.engine, options, Leader(adapters) if self._leads else None)
         config = uvicorn.Config(
-            Routes(llm, adapters, self.driver, options).app(is_loopback(claimed)),
+            Routes(llm.frontend, adapters, self.driver, options).app(is_loopback(claimed)),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -67,9 +67,9 @@ def warm_up(llm: LLM) -> None:
     """The steps, and what the first template and the first grammar set up."""
     llm.warmup()
     with contextlib.suppress(Error):
-        llm._intake.requests([0], SamplingParams(structured_outputs={"json_object": True}))
+        llm.frontend.prepare([0], SamplingParams(structured_outputs={"json_object": True}))
     with contextlib.suppress(Error):
-        llm._intake.chat_requests([{"role": "user", "content": "Hi"}], None)
+        llm.frontend.prepare_chat([{"role": "user", "content": "Hi"}], None)
 
 
 def run(llm: LLM, adapters: Adapters, options: Options, claimed: socket.socket | None) -> None:
@@ -79,11 +79,13 @@ def run(llm: LLM, adapters: Adapters, options: Options, claimed: socket.socket |
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit if server else signal.SIG_IGN)
     gc.freeze()  # A full collection would walk all that is loaded, and stall every stream meanwhile.
+    # A step gives up the GIL dozens of times, and each time waits this long for a thread that writes a reply.
+    sys.setswitchinterval(0.0005)
     if server:
         logging.getLogger("uvicorn").addHandler(logging.StreamHandler())
         logging.getLogger("uvicorn.access").setLevel(logging.INFO)
         server.run()
         if server.driver.failure is not None:
             raise RuntimeError("The engine has failed.") from server.driver.failure
-    elif hosts.spans_hosts(llm._engine.runner.mesh):
-        follow(llm, adapters)
+    elif hosts.spans_hosts(llm.engine.mesh):
+        follow(llm.engine, adapters)

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import chisquare
 
 from tpu_models.engine.device import sampling
-from tpu_models.engine.scheduling.scheduler import NO_TOKEN
+from tpu_models.engine.scheduling.plans import NO_TOKEN
 
 DRAWS, VOCAB = 6000, 600
 LOGITS = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32) * 2

@@ -14,13 +14,13 @@ from scipy.stats import chisquare
 import tpu_models as tm
 from tests.compiles import compilations
 from tests.drafts import DRAFTS, Reference, draft_checkpoint
+from tests.engine.handmade import requests_of, submission
 from tests.families import checkpoint, log_softmax, random_tokens, reference, reference_logits
 from tests.texts import EOS, text_checkpoint, text_reference
 from tpu_models.engine.device.sampler import Sampler
 from tpu_models.engine.device.speculation.ngram import NgramProposer
 from tpu_models.engine.device.speculation.pace import Pace
 from tpu_models.engine.requests.params import SamplingParams
-from tpu_models.engine.requests.request import Request
 
 SIZES = {
     "max_num_seqs": 4,
@@ -91,8 +91,8 @@ def p_value(llm):
 def accept_unseen(monkeypatch, when):
     fair = Sampler.sample
 
-    def lenient(self, logits, rows):
-        tokens = np.array(fair(self, logits, rows))
+    def lenient(self, logits, rows, errors):
+        tokens = np.array(fair(self, logits, rows, errors))
         for row, (request, depth) in enumerate(rows):
             if request.drafts[depth:] and when(request):
                 tokens[row] = request.drafts[depth]
@@ -105,14 +105,14 @@ def test_sampling_keeps_the_targets_distribution_and_a_biased_sampler_would_show
     before = engines[1].stats()["accepted_tokens"]
     assert p_value(engines[1]) > 0.001
     assert engines[1].stats()["accepted_tokens"] > before + 50
-    accept_unseen(monkeypatch, lambda request: request.index % 2)
+    accept_unseen(monkeypatch, lambda request: request.completion.index % 2)
     assert p_value(engines[1]) < 0.001
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_ngram_continues_the_latest_longest_match(seed):
     rng, proposer = random.Random(seed), NgramProposer(2, 3)
-    request = Request(rng.choices([0, 55296, 200000], k=5), SamplingParams(), max_length=99)
+    (request,) = requests_of(submission(rng.choices([0, 55296, 200000], k=5)))
     for _ in range(10):
         fresh = rng.choices([0, 55296, 200000], k=rng.randint(1, 2))
         tokens = request.tokens + fresh
@@ -170,7 +170,7 @@ def test_eagle_drafts_on_pages_what_the_reference_drafts(family, draft, backend,
     config = {"method": "eagle3", "model": draft_checkpoint(draft), "num_speculative_tokens": 3}
     sizes = SIZES | {"num_blocks": 10, "max_model_len": 40, "max_num_batched_tokens": 12}
     llm = tm.LLM(checkpoint(family), speculative_config=config, backend=backend, **sizes)
-    proposer, rng, made = llm._engine.runner.proposer, random.Random(0), []
+    proposer, rng, made = llm.engine._runner.proposer, random.Random(0), []
     propose = proposer.propose
 
     def with_some_right(plans, tapped, sampled, count):
@@ -208,7 +208,7 @@ def test_drafts_that_stay_on_the_device_change_nothing(monkeypatch):
     """The pace changes at random, so that steps with and without drafts follow one another in every order."""
     sizes, rng, seen = SIZES | {"num_blocks": 14, "max_model_len": 40}, random.Random(0), []
     llm = tm.LLM(checkpoint("llama"), speculative_config={"model": draft_checkpoint("original")}, **sizes)
-    runner, theirs = llm._engine.runner, Reference(DRAFTS["original"], reference("llama"))
+    runner, theirs = llm.engine._runner, Reference(DRAFTS["original"], reference("llama"))
     lengths, reveal = [0, 0, 1, 3], runner.proposer.reveal
 
     def checked():
@@ -234,7 +234,7 @@ def test_a_draft_is_quantized_beside_a_target_that_is_not_float32():
     def size(dtype, **config):
         config["model"] = draft_checkpoint("original")
         llm = tm.LLM(checkpoint("llama"), dtype=dtype, speculative_config=config, **SIZES)
-        return sum(x.nbytes for x in jax.tree.leaves(llm._engine.runner.proposer._draft))
+        return sum(x.nbytes for x in jax.tree.leaves(llm.engine._runner.proposer._draft))
 
     assert size("bfloat16") == size("bfloat16", quantization="int8") < size("bfloat16", quantization="none")
     assert size("float32") == size("float32", quantization="none")
@@ -262,7 +262,7 @@ config = {"model": sys.argv[2], "num_speculative_tokens": 2}
 for mesh in ({"model": 1}, {"data": 2, "model": 2}):
     options = {"speculative_config": config, "max_num_batched_tokens": 8, "max_model_len": 40}
     llm = tm.LLM(sys.argv[1], mesh=mesh, **options)
-    proposer, made = llm._engine.runner.proposer, set()
+    proposer, made = llm.engine._runner.proposer, set()
     def spy(reveal=proposer.reveal):
         drafts = reveal()
         made.update((*request.tokens, *guesses) for request, guesses in drafts.items() if request.drafts)

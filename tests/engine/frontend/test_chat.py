@@ -35,7 +35,7 @@ def call(id, name, arguments):
 
 
 def render(messages, **options):
-    return engine()._intake.render(messages, **{"tools": TOOLS} | options)["prompt"]
+    return engine().frontend.render(messages, **{"tools": TOOLS} | options)["prompt"]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

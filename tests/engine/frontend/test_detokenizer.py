@@ -2,9 +2,9 @@ import random
 
 import pytest
 
+from tests.engine.handmade import submission
 from tpu_models.engine.frontend.detokenizer import Detokenizer, Pieces
-from tpu_models.engine.requests.params import SamplingParams
-from tpu_models.engine.requests.request import Request
+from tpu_models.engine.requests.completion import Completion
 
 ALPHABET = "ab é中🙂"
 
@@ -26,10 +26,9 @@ def decode(tokens):
 def test_a_stream_is_the_text_up_to_the_stop_string_in_whole_characters(seed):
     rng = random.Random(seed)
     text, stop = ("".join(rng.choices(ALPHABET, k=size)) for size in (30, rng.randint(1, 3)))
-    prompt, tokens = cut("hé中", rng), cut(text, rng)
-    params = SamplingParams(stop=stop, max_tokens=len(tokens))
-    detokenizer = Detokenizer(Pieces(decode) if seed % 2 else decode, prompt, params.stop)
-    request = Request(prompt, params, max_length=999, detokenizer=detokenizer)
+    tokens = cut(text, rng)
+    detokenizer = Detokenizer(Pieces(decode) if seed % 2 else decode, [b"h"], [stop])
+    request = Completion(submission([0], stop=stop, max_tokens=len(tokens)), text=detokenizer)
     streamed, expected = "", text.split(stop)[0]
     for token in tokens:
         if request.finish_reason is None:
@@ -42,10 +41,24 @@ def test_a_stream_is_the_text_up_to_the_stop_string_in_whole_characters(seed):
     )
 
 
-def test_a_prompt_that_ends_inside_a_character_stays_out_of_the_output():
-    detokenizer = Detokenizer(decode, [b"x", b"ok\xe4\xb8"])
-    detokenizer.add([b"\xad", b"yes"], final=True)
-    assert detokenizer.text == b"\xadyes".decode(errors="replace")
+@pytest.mark.parametrize("seed", range(300))
+def test_a_stop_string_sees_hidden_tokens_and_the_text_does_not_show_them(seed):
+    rng = random.Random(seed)
+    tokens = rng.choices([b"a", b"b", b"ab", b"<s>"], k=12)
+    stop = rng.choice(["<s>", "a<s>", "<s>b", "b<s><s>a", "<s", "a<s>ab", "s>", "bab"])
+
+    def visible(tokens):
+        return decode(tokens).replace("<s>", "")
+
+    detokenizer = Detokenizer(Pieces(visible) if seed % 2 else visible, (), [stop], False, {b"<s>": "<s>"})
+    completion = Completion(submission([0], stop=stop, max_tokens=12), text=detokenizer)
+    streamed = ""
+    while completion.finish_reason is None:
+        completion.append(tokens[len(completion.token_ids)])
+        streamed += completion.take_output().text
+    searched = decode(tokens) if "<" in stop else visible(tokens)
+    assert streamed == searched.split(stop)[0].replace("<s>", "")
+    assert completion.stop_reason == (stop if stop in searched else None)
 
 
 def test_a_leading_space_survives_a_decoder_that_strips_it():

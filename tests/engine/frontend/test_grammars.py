@@ -1,5 +1,4 @@
 import json
-import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -12,7 +11,7 @@ import pytest
 import tpu_models as tm
 from tests.replies import OTHER_END, VOCAB_SIZE, WEATHER, allows, checkpoint, engine, play, tokens_of
 from tests.texts import EOS
-from tpu_models.engine.frontend import grammars
+from tpu_models.engine.frontend import grammars, schemas
 
 SCHEMA = {
     "type": "object",
@@ -40,7 +39,8 @@ def params(form, **others):
 
 
 def request(form, **others):
-    return engine()._intake.requests("Hi", params(form, **others))[0]
+    frontend = engine().frontend
+    return frontend.open_completions(frontend.prepare("Hi", params(form, **others)))[0]
 
 
 def valid(text):
@@ -131,16 +131,14 @@ def test_whitespace_is_bounded():
 def test_a_forbidden_token_fails_its_request_alone():
     asked = request({"regex": "a"})
     asked.append(ord("b"))
-    with pytest.raises(tm.Error, match="could not go on"):
-        asked.check()
+    assert isinstance(asked.error, tm.Error) and "could not go on" in str(asked.error)
     assert play(request({"regex": "a"}), "a")
 
 
-def test_threads_share_one_compiled_grammar_and_parameters_carry_it():
+def test_threads_share_one_compiled_grammar():
     first = request({"json": SCHEMA})
     with ThreadPoolExecutor(4) as pool:
         others = list(pool.map(lambda _: request({"json": SCHEMA}), range(8)))
-        others += engine()._intake.requests("Hi", pickle.loads(pickle.dumps(first.params)))
         assert all(pool.map(lambda each: play(each, '{"place": {"city": ""}, "days": []}'), others))
     assert all(each.constraint._compiled is first.constraint._compiled for each in others)
 
@@ -160,14 +158,14 @@ def test_threads_share_one_compiled_grammar_and_parameters_carry_it():
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json": {"x-guidance": {"lenient": True}}}, "x-guidance"),
-        ({"json": nested(grammars.MAX_DEPTH + 1)}, "64 deep"),
-        ({"json": {"const": "a" * grammars.MAX_CHARACTERS}}, "characters in all"),
-        ({"json": chained(grammars.MAX_OBJECTS)}, "1000 objects"),
+        ({"json": nested(schemas.MAX_DEPTH + 1)}, "64 deep"),
+        ({"json": {"const": "a" * schemas.MAX_CHARACTERS}}, "characters in all"),
+        ({"json": chained(schemas.MAX_OBJECTS)}, "1000 objects"),
         ({"json": {"$ref": "#"}}, "no text"),
-        ({"json": {"required": [*map(str, range(grammars.MAX_KEYS))]}}, "4000 keys"),
+        ({"json": {"required": [*map(str, range(schemas.MAX_KEYS))]}}, "4000 keys"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": "()"}, "no text"),
-        ({"regex": "a" * (grammars.MAX_PATTERN + 1)}, "8192"),
+        ({"regex": "a" * (schemas.MAX_PATTERN + 1)}, "8192"),
         ({"choice": "yes"}, "list of"),
         ({"choice": ["a"] * (grammars.MAX_CHOICES + 1)}, "4096"),
         ({"choice": ["\ud800"]}, "Unicode"),
@@ -182,12 +180,12 @@ def test_what_cannot_be_enforced_is_refused_with_the_cause(form, cause):
 
 def test_fixed_text_may_spell_a_special_token():
     (result,) = engine().generate("Hi", params({"json": {"const": "<think>a</s>"}}))
-    assert result.outputs[0].token_ids == list(b'"<think>a</s>"')
+    assert result.outputs[0].text == '"<think>a</s>"' and EOS not in result.outputs[0].token_ids
 
 
 def test_the_limits_themselves_are_accepted():
-    assert play(request({"json": chained(grammars.MAX_OBJECTS // 2 - 2)}), "[[1]]")
-    assert play(request({"json": nested(grammars.MAX_DEPTH)}), "[[1]]")
+    assert play(request({"json": chained(schemas.MAX_OBJECTS // 2 - 2)}), "[[1]]")
+    assert play(request({"json": nested(schemas.MAX_DEPTH)}), "[[1]]")
     assert play(request({"choice": [f"item {n}" for n in range(grammars.MAX_CHOICES)]}), "item 4095")
 
 

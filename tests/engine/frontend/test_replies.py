@@ -265,7 +265,8 @@ def test_markup_that_is_not_in_the_vocabulary_is_spelled_out():
         checkpoint(), tokenizer=text_checkpoint(), reply_format="qwen", max_model_len=256, num_blocks=64
     )
     for answer, allowed in [(TAGGED, True), (TAGGED.replace("city", "town"), False)]:
-        (request,) = llm._intake.chat_requests(HI, tm.SamplingParams(max_tokens=None), tools=STRICT)
+        submission = llm.frontend.prepare_chat(HI, tm.SamplingParams(max_tokens=None), tools=STRICT)
+        (request,) = llm.frontend.open_completions(submission)
         for token in [*f"<think>a<b</think>\n\nc<d {answer}".encode(), 257]:
             if request.finish_reason is None:
                 request.append(token)
@@ -316,7 +317,7 @@ def test_bad_input(options, cause):
 
 
 def test_what_only_the_template_reads_may_be_odd():
-    request = ask(messages=called("city=Paris"), tools=[{"name": "get weather"}] * 2)
+    request = engine().frontend.prepare_chat(called("city=Paris"), tools=[{"name": "get weather"}] * 2)
     assert re.search("2 tools.*city=Paris", engine().get_tokenizer().decode(request.tokens), re.DOTALL)
 
 

@@ -3,14 +3,15 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
+from tests.engine.handmade import requests_of, submission
 from tpu_models.cache import KV, CacheSpec, Chunked, Full, Sliding
 from tpu_models.engine.requests.adapter import Adapter
-from tpu_models.engine.requests.params import SamplingParams
-from tpu_models.engine.requests.request import Request
 from tpu_models.engine.scheduling.pages import Layout, PagePool, PageTables
-from tpu_models.engine.scheduling.scheduler import Scheduler, StepResult
+from tpu_models.engine.scheduling.plans import StepResult
+from tpu_models.engine.scheduling.scheduler import Scheduler
 from weight_mapping.errors import Error
 
 STORES = KV(1, 2)
@@ -29,27 +30,44 @@ def visible(reach, position):
 class Simulation:
     """With `overlap`, a step's tokens reach the scheduler only after it has planned the next."""
 
-    def __init__(self, reaches, pages, size, slots, budget, length, caching=True, drafts=0, overlap=False):
+    def __init__(
+        self, reaches, pages, size, slots, budget, length, caching=True, drafts=0, overlap=False, shared=None
+    ):
         self.layout, self.size, self.memory = Layout.of([CacheSpec(STORES, r) for r in reaches]), size, {}
         self.pages = PageTables(self.layout, pages, size, slots, length, caching)
-        self.scheduler, self.length = Scheduler(self.pages, slots, budget, Counter(), 2), length
+        self.scheduler = Scheduler(
+            self.pages,
+            Counter(),
+            max_sequences=slots,
+            max_tokens=budget,
+            max_adapters=2,
+            shared_prompt_tokens=shared,
+        )
+        self.length, self.tables = length, np.zeros_like(self.pages.tables)
         self.computed, self.drafts, self.rng = 0, drafts, random.Random(0)
         self.overlap, self.uncommitted, self.latest = overlap, None, {}
 
     def add(self, prompt, adapter=None, **params):
-        request = Request(prompt, SamplingParams(**params), max_length=self.length)
-        request.adapter = adapter
-        self.scheduler.add(request)
-        return request
+        return self.add_all(submission(prompt, self.length, adapter, **params))[0]
+
+    def add_all(self, *submissions):
+        requests = requests_of(*submissions)
+        for request in requests:
+            self.scheduler.add(request)
+        return requests
 
     def step(self, check=True):
         plan, result = self.scheduler.schedule(), StepResult()
         assert plan.size <= self.scheduler.max_tokens and (plan.size or self.uncommitted)
-        assert len({request.adapter for request, _, _ in plan.work} - {None}) <= 2
+        assert len({request.submission.adapter for request, _, _ in plan.work} - {None}) <= 2
         self.computed += plan.size
+        if plan.table_changes:
+            np.put(self.tables, *plan.table_changes)
+        assert not plan.work or (self.tables == self.pages.tables).all()
         for request, start, end in plan.work if check else ():
-            self.attend(plan.tables[:, request.slot], request, start, end)
+            self.attend(self.tables[:, request.slot], request, start, end)
         self.commit()
+        self.scheduler.settle_drafts(plan, {})
         for request, _, end in plan.work:
             if end >= len(request.tokens) and request.slot >= 0:
                 self.verify(request, end - len(request.tokens), result)
@@ -64,7 +82,7 @@ class Simulation:
         self.uncommitted = None
 
     def verify(self, request, drafted, result):
-        sampled, request.drafts = [], request.drafts[:drafted]
+        sampled = []
         while len(sampled) <= drafted and sampled == request.drafts[: len(sampled)]:
             sampled.append(next_token(request.tokens + sampled))
         result.tokens[request], self.latest[request.slot] = sampled, sampled[-1]
@@ -72,7 +90,7 @@ class Simulation:
 
     def attend(self, tables, request, start, end):
         tokens = [*request.tokens, *(request.drafts or [self.latest.get(request.slot)])]
-        kind = request.adapter
+        kind = request.submission.adapter
         for group, (spec, table) in enumerate(zip(self.layout.groups, tables, strict=True)):
             for position in range(start, end):
                 self.memory[table[position // self.size], position % self.size] = (
@@ -97,16 +115,20 @@ def test_any_traffic_reads_its_own_prefix_and_returns_every_page(seed):
     kinds = [Full(), Sliding(rng.randint(1, 9)), Chunked(rng.randint(1, 9))]
     reaches = rng.choices(kinds, k=rng.randint(1, 4))
     size, budget, length = rng.randint(1, 5), rng.randint(1, 20), 40
-    least = Layout.of([CacheSpec(STORES, reach) for reach in reaches]).most_pages(length, size, budget)
+    least = Layout.of([CacheSpec(STORES, reach) for reach in reaches]).max_pages(length, size, budget)
     pages = least + rng.choice([0, 0, 3, 50])
     slots, mode = rng.randint(1, min(5, budget)), {"overlap": True} if seed >= 150 else {"drafts": seed % 4}
-    world = Simulation(reaches, pages, size, slots, budget, length, rng.random() < 0.8, **mode)
+    world = Simulation(
+        reaches, pages, size, slots, budget, length, rng.random() < 0.8, shared=rng.choice([None, 3]), **mode
+    )
     adapters = [None, *(Adapter({}, bytes([n]) * 32) for n in range(1, 4) if seed % 3 == 0)]
     stems, requests = [rng.choices(range(3), k=30) for _ in range(2)], []
     for _ in range(14):
         prompt = rng.choice(stems)[: rng.randint(0, 30)] + rng.choices(range(3), k=rng.randint(1, 4))
         ends = {"max_tokens": rng.randint(1, 20), "stop_token_ids": [0] * (rng.random() < 0.3)}
-        requests.append(world.add(prompt, rng.choice(adapters), **ends))
+        requests += world.add_all(
+            submission(prompt, length, rng.choice(adapters), n=rng.choice([1, 1, 4]), **ends)
+        )
         for _ in range(rng.randint(0, 6)):
             if world.scheduler.running or world.scheduler.waiting:
                 world.step()
@@ -116,8 +138,8 @@ def test_any_traffic_reads_its_own_prefix_and_returns_every_page(seed):
     for request in requests:
         *before, last = request.tokens[request.prompt_length :]
         longest = min(length, request.prompt_length + request.params.max_tokens)
-        assert not request.end_tokens & set(before) and len(request.tokens) <= longest
-        assert last in request.end_tokens or len(request.tokens) == longest
+        assert not request.submission.end_tokens & set(before) and len(request.tokens) <= longest
+        assert last in request.submission.end_tokens or len(request.tokens) == longest
         for position in range(request.prompt_length, len(request.tokens)):
             assert request.tokens[position] == next_token(request.tokens[:position])
     assert world.pages.pool.used == 0 and not world.pages.tables.any()
@@ -125,9 +147,15 @@ def test_any_traffic_reads_its_own_prefix_and_returns_every_page(seed):
 
 def test_prompts_of_one_batch_compute_their_shared_prefix_once():
     world = Simulation([Full()], 100, 4, 8, 512, 64)
-    requests = [world.add([1] * 32 + [n], max_tokens=1) for n in range(5)]
+    requests = world.add_all(*(submission([1] * 32 + [n], max_tokens=1) for n in range(5)))
     world.finish()
-    assert [request.cached for request in requests] == [0, 32, 32, 32, 32] and world.computed == 32 + 5
+    assert [request.completion.cached_tokens for request in requests] == [
+        0,
+        32,
+        32,
+        32,
+        32,
+    ] and world.computed == 32 + 5
 
 
 def test_a_prefix_hits_after_its_early_window_pages_were_evicted():
@@ -137,7 +165,7 @@ def test_a_prefix_hits_after_its_early_window_pages_were_evicted():
     world.finish()
     again = world.add(prompt, max_tokens=3)
     world.finish()
-    assert again.cached == 32
+    assert again.completion.cached_tokens == 32
 
 
 def test_gpt_oss_decodes_at_8192_tokens_in_55_percent_of_the_pages():
@@ -168,9 +196,34 @@ def test_a_request_that_fails_after_a_refused_draft_publishes_no_page_with_that_
     world = Simulation([Full()], 20, 4, 1, 8, 40, drafts=1)
     request = world.add([0, 1], max_tokens=9)
     world.step()
-    request.constraint, request.drafts = Failing(), [(next_token(request.tokens) + 1) % 3]
+    request.completion.constraint, request.drafts = Failing(), [(next_token(request.tokens) + 1) % 3]
     world.step()
-    assert request.error and len(request.tokens) == 4
+    assert request.completion.error and len(request.tokens) == 4
     again = world.add([*request.tokens, 0], max_tokens=1)
     world.finish()
-    assert again.cached == 0
+    assert again.completion.cached_tokens == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_call_that_fills_every_slot_gives_one_up_at_once(overlap):
+    world = Simulation([Full()], 200, 4, 4, 16, 64, overlap=overlap)
+    greedy = world.add_all(submission([0, 1], n=9, max_tokens=40))
+    for _ in range(3):
+        world.step()
+    small = world.add([2, 2], max_tokens=3)
+    for _ in range(4):
+        world.step()
+    assert small.completion.finish_reason == "length" and world.scheduler.counts["preemptions"] == 1
+    world.finish()
+    assert {request.generated for request in greedy} == {40}
+
+
+def test_a_short_prompt_passes_a_long_one_in_steps_of_the_shared_size():
+    world = Simulation([Full()], 400, 4, 4, 64, 600, shared=16)
+    long = world.add([0] * 500)
+    world.step()
+    second_long, small = world.add([1] * 500), world.add([2] * 10, max_tokens=2)
+    for _ in range(2):
+        world.step()
+    assert small.completion.finish_reason == "length" and second_long.computed == 0
+    assert long.computed > 64 and world.computed <= 64 + 2 * 18

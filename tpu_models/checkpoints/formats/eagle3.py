@@ -8,8 +8,8 @@ import numpy as np
 
 from tpu_models.checkpoints.checkpoint import Config, Dialect, Opened, main_dtype
 from tpu_models.checkpoints.variables import mapped_shapes
+from tpu_models.fields import section
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.layers.fields import section
 from tpu_models.layers.params import Init
 from tpu_models.models.eagle3 import RULES, Eagle3, Eagle3Config, default_taps
 from weight_mapping import arrays, folder, hub

@@ -15,7 +15,7 @@ from tpu_models.checkpoints.checkpoint import Config, Opened, create, declared_d
 from tpu_models.checkpoints.formats import huggingface
 from tpu_models.checkpoints.quantized import quantize
 from tpu_models.checkpoints.variables import variables
-from tpu_models.layers.fields import NonNegative, read, section
+from tpu_models.fields import NonNegative, read, section
 from weight_mapping import arrays
 from weight_mapping.tensor import Index, InMemory
 

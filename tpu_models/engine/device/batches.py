@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tpu_models.engine.device.programs import AWAITED, Batch
-from tpu_models.engine.scheduling.scheduler import StepPlan, Work
+from tpu_models.engine.device.pending_tokens import pending_index
+from tpu_models.engine.device.programs import PENDING, Batch
+from tpu_models.engine.device.tables import DeviceTables
+from tpu_models.engine.scheduling.plans import StepPlan, Work
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend
 
@@ -22,13 +24,13 @@ class Computed(NamedTuple):
     """The final state of each token."""
     tapped: jax.Array | None
     batch: Batch
-    """Without attachments and adapters."""
+    """Before any `StepInput` has filled it."""
     placed: Placed
 
 
 @dataclass(frozen=True)
 class Buckets:
-    """The padded sizes. Each is a compilation, so they grow fourfold wherever padding is cheap."""
+    """The sizes that batches are padded to. Each is a compilation."""
 
     tokens: tuple[int, ...]
     rows: tuple[int, ...]
@@ -36,22 +38,10 @@ class Buckets:
 
     @classmethod
     def of(cls, settings: Settings, backend: Backend) -> "Buckets":
-        tokens = settings.max_num_batched_tokens
-        rows = min(tokens, max(64, settings.max_num_seqs))
-        if backend.skips_padding:
-            # Only one sequence and its few drafts are worth a bucket under 16.
-            small = (1, 4, 8) if settings.max_drafts else (1,)
-            sizes = (*(size for size in small if size < tokens), *_ladder(min(16, tokens), tokens))
-            return cls(sizes, _ladder(1, rows))
-        # Never one row, for which XLA widens every weight to float32.
-        return cls(_ladder(4, tokens, doubling_from=256), _ladder(4, rows))
-
-
-def _ladder(least: int, most: int, doubling_from: int = 2**31) -> tuple[int, ...]:
-    sizes = [least]
-    while sizes[-1] < most:
-        sizes.append(min(most, sizes[-1] * (4 if sizes[-1] < doubling_from else 2)))
-    return tuple(sizes)
+        max_tokens = settings.max_num_batched_tokens
+        max_rows = min(max_tokens, max(64, settings.max_num_seqs))
+        policy = backend.policy
+        return cls(policy.token_buckets(max_tokens, settings.max_drafts > 0), policy.row_buckets(max_rows))
 
 
 def bucket(sizes: Sequence[int], needed: int) -> int:
@@ -64,12 +54,14 @@ def column(values: Sequence[Any] | np.ndarray, rows: int, dtype: type, padding: 
     return result
 
 
-def assemble(plans: Sequence[StepPlan], size: int, max_sequences: int) -> tuple[Batch, Placed]:
+def assemble(plans: Sequence[StepPlan], size: int, tables: DeviceTables) -> tuple[Batch, Placed]:
     """One batch of `size` tokens for each rank's plan, joined."""
-    sequences, batches = min(size, max_sequences), []
+    sequences = min(size, tables.max_sequences)
+    ranks = []
     placed: Placed = []
     for rank, plan in enumerate(plans):
         tokens: list[int] = []
+        first_pending = PENDING - pending_index(rank, 0, tables.max_sequences)
         for request, start, end in plan.work:
             known = request.tokens
             if start < len(known):
@@ -77,23 +69,36 @@ def assemble(plans: Sequence[StepPlan], size: int, max_sequences: int) -> tuple[
                 if end > len(known):
                     tokens += request.drafts[: end - len(known)]
             else:
-                tokens.append(AWAITED - rank * max_sequences - request.slot)
+                tokens.append(first_pending - request.slot)
         requests, firsts, ends = zip(*plan.work, strict=True) if plan.work else ((), (), ())
         lengths = column(ends, sequences, np.int32)
         counts = lengths - column(firsts, sequences, np.int32)
         starts = np.concatenate([[0], counts]).cumsum(dtype=np.int32)
         positions = np.arange(starts[-1]) + (lengths - starts[1:]).repeat(counts)
-        slots = column([request.slot for request in requests], sequences, np.intp, -1)
-        batches.append(
+        ranks.append(
             (
                 column(tokens, size, np.int32),
                 column(positions, size, np.int32),
                 np.arange(size) < starts[-1],
                 starts,
                 lengths,
-                *plan.tables.take(slots, axis=1),
+                column([request.slot for request in requests], sequences, np.int32, tables.max_sequences),
             )
         )
         placed += zip((rank * size + starts).tolist(), plan.work, strict=False)
-    arrays = [np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*batches, strict=True)]
-    return Batch(arrays[0], arrays[1], arrays[2], arrays[3], arrays[4], arrays[5:]), placed
+    *arrays, slots = (np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*ranks, strict=True))
+    return Batch._make([*arrays, tables.rows(plans, slots.reshape(len(plans), -1)), None, ()]), placed
+
+
+def padding_batch(size: int, groups: int, ranks: int, settings: Settings) -> Batch:
+    """A batch with the shapes of a bucket, for lowering a step where there is no device."""
+    sequences = min(size, settings.max_num_seqs)
+    return Batch(
+        tokens=np.zeros(ranks * size, np.int32),
+        positions=np.zeros(ranks * size, np.int32),
+        live=np.zeros(ranks * size, bool),
+        starts=np.zeros(ranks * (sequences + 1), np.int32),
+        lengths=np.zeros(ranks * sequences, np.int32),
+        tables=[np.zeros((ranks * sequences, settings.pages_per_sequence), np.int32)] * groups,
+        pending=np.zeros(ranks * settings.max_num_seqs * (1 + settings.max_drafts), np.int32),
+    )

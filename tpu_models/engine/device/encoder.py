@@ -2,14 +2,16 @@
 
 import functools
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from tpu_models.engine.device.batches import Placed
-from tpu_models.engine.device.programs import Batch, everywhere
+from tpu_models.engine.device.inputs import StepInput
+from tpu_models.engine.device.programs import Batch, replicated
 from tpu_models.engine.requests.attachments import Piece
 from tpu_models.layers.decoder import CausalLM
 
@@ -24,37 +26,52 @@ def encoder_program(structure: Any, mesh: Mesh | None) -> Any:
     """(weights, *inputs) -> rows, with the model as the flat list of its arrays."""
 
     def encode(weights: list[Any], *inputs: jax.Array) -> jax.Array:
-        return everywhere(jax.tree.unflatten(structure, weights).encode(*inputs), mesh)
+        return replicated(jax.tree.unflatten(structure, weights).encode(*inputs), mesh)
 
     return jax.jit(encode)
 
 
-class Encoder:
+class Features(NamedTuple):
+    """Rows from the tower, which take the place of some tokens' embeddings."""
+
+    rows_TD: Any
+    replaces_T: Any
+
+    def apply(self, model: CausalLM, x_TD: jax.Array) -> jax.Array:
+        return jnp.where(self.replaces_T[:, None], self.rows_TD.astype(x_TD.dtype), x_TD)
+
+
+class Encoder(StepInput):
     """A piece is encoded when a step first needs its rows, so what the prefix cache holds is never encoded.
 
     Rows stay on the host, where cutting them to a chunk compiles nothing.
     """
 
-    def __init__(self, model: CausalLM, processor: "Processor", mesh: Mesh | None) -> None:
-        self._processor, self._mesh = processor, mesh
-        self.follow(model)
+    def __init__(self, processor: "Processor", mesh: Mesh | None) -> None:
+        self._processor = processor
+        self._mesh = mesh
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
         self._held_bytes = 0
         self.encoded = 0
 
-    def follow(self, model: CausalLM) -> None:
+    def set_model(self, model: CausalLM, weights: list[Any]) -> None:
+        self._weights = weights
         self._program = encoder_program(jax.tree.structure(model), self._mesh)
         self._width, self._dtype = model.config.hidden_size, model.embed_tokens.dtype
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._cache.clear()
         self._held_bytes = 0
 
-    def fill(self, weights: list[Any], batch: Batch, placed: Placed) -> Batch:
+    def fill(self, batch: Batch, placed: Placed) -> Batch:
         """The batch with its attachments' rows and positions. With no rows it keeps the shapes of text."""
-        spans = [(row, start, end, r.attachments) for row, (r, start, end) in placed if r.attachments]
+        spans = [
+            (row, start, end, attached)
+            for row, (request, start, end) in placed
+            if (attached := request.submission.attachments)
+        ]
         if spans:
-            batch = batch._replace(tokens=batch.tokens.copy(), positions=batch.positions.copy())
+            batch = batch._replace(positions=batch.positions.copy())
         if any(attached.within(start, end) for _, start, end, attached in spans):
             batch = self.blank(batch)
         for row, start, end, attached in spans:
@@ -65,27 +82,28 @@ class Encoder:
             for piece in attached.within(start, end):
                 first, last = max(start, piece.start), min(end, piece.end)
                 rows = slice(row + first - start, row + last - start)
-                batch.tokens[rows] = -1
-                batch.features[rows] = self.rows(weights, piece)[first - piece.start : last - piece.start]
+                features: Any = batch.payloads[-1]
+                features.replaces_T[rows] = True
+                features.rows_TD[rows] = self.rows(piece)[first - piece.start : last - piece.start]
         return batch
 
     def blank(self, batch: Batch) -> Batch:
         """The batch in the shapes that it has with attachments."""
         axes = self._processor.axes
-        return batch._replace(
-            positions=batch.positions[:, None].repeat(axes, axis=1) if axes > 1 else batch.positions,
-            features=np.zeros((len(batch.tokens), self._width), self._dtype),
-        )
+        if axes > 1:
+            batch = batch._replace(positions=batch.positions[:, None].repeat(axes, axis=1))
+        size = len(batch.tokens)
+        return batch.with_payload(Features(np.zeros((size, self._width), self._dtype), np.zeros(size, bool)))
 
-    def warmup(self, weights: list[Any], room: int) -> None:
+    def warmup(self, max_length: int) -> None:
         """Compiles without running: the largest buckets take minutes on a CPU."""
-        for inputs in self._processor.shapes(room):
-            self._program.lower(weights, *inputs).compile()
+        for inputs in self._processor.shapes(max_length):
+            self._program.lower(self._weights, *inputs).compile()
 
-    def rows(self, weights: list[Any], piece: Piece) -> np.ndarray:
+    def rows(self, piece: Piece) -> np.ndarray:
         cache = self._cache
         if piece.key not in cache:
-            rows = self._program(weights, *self._processor.inputs(piece.kind, piece.pixels))
+            rows = self._program(self._weights, *self._processor.inputs(piece.kind, piece.pixels))
             rows = np.asarray(rows)[: piece.end - piece.start].copy()
             self.encoded += 1
             self._held_bytes += rows.nbytes

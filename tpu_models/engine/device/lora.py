@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from tpu_models.checkpoints.formats.peft import linears, read_adapter
 from tpu_models.engine.device.batches import Placed
+from tpu_models.engine.device.inputs import StepInput
 from tpu_models.engine.device.programs import Batch
 from tpu_models.engine.requests.adapter import Adapter
 from tpu_models.engine.settings import Settings
@@ -47,32 +48,25 @@ class Selection(NamedTuple):
     chosen: Any
     """The slot of each row, or -1."""
 
-    def attach(self, model: CausalLM) -> None:
-        """To the step's own copy of the model."""
+    def apply(self, model: CausalLM, x_TD: jax.Array) -> jax.Array:
         for path, layer in _linears(model).items():
             layer.lora = _Mixture(*self.factors[path], self.chosen, layer.lora)
+        return x_TD
 
 
-class Slots:
-    """A step without adapters runs the plain program, and costs nothing more."""
+class AdapterSlots(StepInput):
+    """A fixed number of places for adapters on the device, so that a new adapter compiles nothing."""
 
     def __init__(
         self, model: CausalLM, shapes: Mapping[str, tuple[int, ...]], settings: Settings, mesh: Mesh | None
     ) -> None:
         """`shapes` are those of the linear layers before the model took its serving form."""
-        self._count, self._rank = settings.max_loras * attention_ranks(mesh), settings.max_lora_rank
+        self._count = settings.max_loras * attention_ranks(mesh)
+        self._rank = settings.max_lora_rank
         self._shapes = shapes
-        dtype = model.embed_tokens.dtype
-
-        def like(axis: str | None, width: int) -> jax.ShapeDtypeStruct:
-            shape = (self._count, self._rank, width)
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=named(mesh, (None, None, axis), shape))
-
-        self._like: Factors = {
-            path: tuple(map(like, axes_of(layer.weight)[::-1], shapes[path][::-1]))
-            for path, layer in _linears(model).items()
-        }
+        self._like = factor_shapes(model, shapes, settings, mesh)
         self._held: OrderedDict[Adapter, int] = OrderedDict()
+        self.reset()
 
     def reset(self) -> None:
         self._held.clear()
@@ -94,7 +88,11 @@ class Slots:
 
     def fill(self, batch: Batch, placed: Placed) -> Batch:
         """The batch with its requests' adapters, which take the slots that have been unused the longest."""
-        spans = [(row, end - start, r.adapter) for row, (r, start, end) in placed if r.adapter]
+        spans = [
+            (row, end - start, adapter)
+            for row, (request, start, end) in placed
+            if (adapter := request.submission.adapter)
+        ]
         if not spans:
             return batch
         wanted = dict.fromkeys(adapter for _, _, adapter in spans)
@@ -107,13 +105,13 @@ class Slots:
         chosen = np.full(len(batch.tokens), -1, np.int32)
         for row, count, adapter in spans:
             chosen[row : row + count] = self._held[adapter]
-        return batch._replace(adapters=Selection(self._factors, chosen))
+        return batch.with_payload(Selection(self._factors, chosen))
 
     def blank(self, batch: Batch) -> Batch:
         """The batch in the shapes that it has with adapters."""
-        return batch._replace(adapters=Selection(self._factors, np.full(len(batch.tokens), -1, np.int32)))
+        return batch.with_payload(Selection(self._factors, np.full(len(batch.tokens), -1, np.int32)))
 
-    def warmup(self) -> None:
+    def warmup(self, max_length: int) -> None:
         if not self._held:
             self._install(0, {})
 
@@ -130,6 +128,21 @@ class Slots:
                 _setter(like.sharding)(old, slot, padded(like, new))
                 for like, old, new in zip(self._like[path], held, (a, b if b is None else b.T), strict=True)
             )
+
+
+def factor_shapes(
+    model: CausalLM, shapes: Mapping[str, tuple[int, ...]], settings: Settings, mesh: Mesh | None
+) -> Factors:
+    def like(axis: str | None, width: int) -> jax.ShapeDtypeStruct:
+        shape = (settings.max_loras * attention_ranks(mesh), settings.max_lora_rank, width)
+        return jax.ShapeDtypeStruct(
+            shape, model.embed_tokens.dtype, sharding=named(mesh, (None, None, axis), shape)
+        )
+
+    return {
+        path: tuple(map(like, axes_of(layer.weight)[::-1], shapes[path][::-1]))
+        for path, layer in _linears(model).items()
+    }
 
 
 @functools.lru_cache(maxsize=64)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,15 @@ from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.passes import PagedPass
 from tpu_models.sharding import constrain, named
 
-AWAITED = -2
-"""In a batch, `AWAITED - i` stands for `latest[i]`."""
+PENDING = -2
+"""Among a batch's tokens, `PENDING - i` stands for `pending[i]`."""
+
+
+class Payload(Protocol):
+    """What a `StepInput` gives the compiled step. It is a pytree of arrays, such as a named tuple."""
+
+    def apply(self, model: CausalLM, x_TD: jax.Array) -> jax.Array:
+        """The embeddings for the first layer. It may also change `model`, which is the step's own copy."""
 
 
 class Batch(NamedTuple):
@@ -33,12 +40,12 @@ class Batch(NamedTuple):
     starts: Any
     lengths: Any
     tables: Sequence[Any]
-    features: Any = None
-    """`[T, D]` from an encoder, for the rows whose token is -1."""
-    latest: Any = None
-    """Tokens that the host may not have seen yet."""
-    adapters: Any = None
-    """A `Selection` of adapters, if any row has one."""
+    pending: Any = None
+    """The last sampled tokens, which the host may not have read yet."""
+    payloads: tuple[Payload, ...] = ()
+
+    def with_payload(self, payload: Payload) -> "Batch":
+        return self._replace(payloads=(*self.payloads, payload))
 
 
 class Programs(NamedTuple):
@@ -54,31 +61,29 @@ def programs(
 ) -> Programs:
     """They take a model as the flat list of its arrays: a module costs ten times as much to pass.
 
-    `taps` are the layers whose inputs a draft model reads.
+    `taps` are the layers whose inputs are returned too, as a draft model needs them.
     """
 
     def forward(weights: list[Any], pools: list[Pages], batch: Batch) -> tuple[Any, list[Pages]]:
         model = jax.tree.unflatten(structure, weights)
         tokens = batch.tokens
-        if batch.latest is not None:
-            tokens = jnp.where(tokens <= AWAITED, batch.latest[jnp.maximum(AWAITED - tokens, 0)], tokens)
+        if batch.pending is not None:
+            tokens = jnp.where(tokens <= PENDING, batch.pending[jnp.maximum(PENDING - tokens, 0)], tokens)
         pass_ = paged_pass(batch, backend, mesh, pools, layout)
-        if batch.adapters is not None:
-            batch.adapters.attach(model)
         x = model.embed(jnp.maximum(tokens, 0))
-        if batch.features is not None:
-            x = jnp.where(batch.tokens[:, None] == -1, batch.features.astype(x.dtype), x)
+        for payload in batch.payloads:
+            x = payload.apply(model, x)
         hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)
         tapped = jnp.concatenate([pass_.streams[layer] for layer in taps], axis=-1) if taps else None
         return jax.tree.map(lambda x: constrain(x, ("batch",)), (hidden, tapped)), pass_.pools
 
     def head(weights: list[Any], hidden: jax.Array) -> jax.Array:
-        return everywhere(jax.tree.unflatten(structure, weights).logits(hidden), mesh)
+        return replicated(jax.tree.unflatten(structure, weights).logits(hidden), mesh)
 
     return Programs(jax.jit(forward, donate_argnums=1), jax.jit(head))
 
 
-def everywhere(x: jax.Array, mesh: Mesh | None) -> jax.Array:
+def replicated(x: jax.Array, mesh: Mesh | None) -> jax.Array:
     """Whole on every device, so that every host can read it."""
     return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, (), ()))
 

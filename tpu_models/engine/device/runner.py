@@ -1,8 +1,7 @@
 """Runs plans on the device: the model's step, then logits for only the rows that need them."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -10,24 +9,29 @@ from jax.sharding import Mesh
 
 from tpu_models.distributed import hosts
 from tpu_models.engine.device.batches import Buckets, Computed, Placed, assemble, bucket, column
-from tpu_models.engine.device.encoder import Encoder
-from tpu_models.engine.device.lora import Slots
-from tpu_models.engine.device.memory import allocate, cache_budget
-from tpu_models.engine.device.pending_tokens import Latest
-from tpu_models.engine.device.programs import Batch, abstract_pools, programs, take_rows, without_layers
+from tpu_models.engine.device.inputs import StepInput
+from tpu_models.engine.device.pending_tokens import PendingTokens
+from tpu_models.engine.device.programs import (
+    Batch,
+    abstract_pools,
+    programs,
+    replicated,
+    take_rows,
+    without_layers,
+)
 from tpu_models.engine.device.sampler import Row, Sampler
-from tpu_models.engine.device.speculation.proposer import Proposer
-from tpu_models.engine.requests.outputs import Logprobs
+from tpu_models.engine.device.speculation.proposer import Proposer, Tokens
+from tpu_models.engine.device.speculation.speculator import Speculator
+from tpu_models.engine.device.tables import DeviceTables
+from tpu_models.engine.requests.logprobs import Packed
 from tpu_models.engine.scheduling.pages import Layout
-from tpu_models.engine.scheduling.scheduler import StepPlan, StepResult
+from tpu_models.engine.scheduling.plans import StepPlan, StepResult
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend, Pages
+from tpu_models.kernels.memory import allocate, cache_budget
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.sharding import attention_ranks
 from weight_mapping.errors import Error
-
-if TYPE_CHECKING:
-    from tpu_models.engine.device.speculation.speculator import Speculator
 
 T = TypeVar("T")
 _DONATED = (
@@ -38,12 +42,12 @@ _DONATED = (
 
 class Sampled(NamedTuple):
     wait: Callable[[], StepResult]
-    urgent: bool
-    """Whether to wait for it before the next step is planned."""
+    commit_now: bool
+    """Whether the result is needed before the next step is planned."""
 
 
 class Runner:
-    """Takes one plan for each rank of data-parallel attention, which is usually one plan."""
+    """Takes a plan for each rank of data-parallel attention. It changes neither plans nor requests."""
 
     def __init__(
         self,
@@ -51,136 +55,132 @@ class Runner:
         backend: Backend,
         mesh: Mesh | None,
         settings: Settings,
-        spell: Callable[[int], str | None],
-        encoder: Encoder | None = None,
-        speculator: "Speculator | None" = None,
-        slots: Slots | None = None,
+        inputs: Sequence[StepInput] = (),
+        speculator: Speculator | None = None,
     ) -> None:
-        self.backend, self.mesh, self._spell = backend, mesh, spell
-        self.encoder, self.speculator, self.slots = encoder, speculator, slots
+        """The cache takes what memory is left, so the inputs must hold theirs already."""
+        self.backend = backend
+        self.mesh = mesh
+        self.inputs = list(inputs)
+        self.speculator = speculator
         self.proposer = speculator.proposer if speculator else Proposer()
         self.layout = self.proposer.layout(Layout.of(model.cache_specs))
-        self.ranks, self.vocab_size = attention_ranks(mesh), model.config.vocab_size
-        if slots:
-            slots.reset()  # Before the cache takes what memory is left.
+        self.ranks = attention_ranks(mesh)
+        self.vocab_size = model.config.vocab_size
         budget = cache_budget(jax.local_devices()[:1] if mesh is None else mesh.local_devices)
         page = self._abstract_pools(1, settings)
         self.settings = settings.fitted(model.config, self.layout, page, hosts.lead(budget, mesh))
         self.buckets = Buckets.of(self.settings, backend)
-        self.most_overlapped = 8 if backend.platform == "cpu" and backend.packs else math.inf
-        """Sequences. With more, CPU kernels need every core, and lose more to the host than it saves."""
+        self.max_overlapped_rows = backend.policy.max_overlapped_rows
         self._taps = self.proposer.taps
-        self._watcher: Callable[[Computed], None] | None = None
-        self.take(model)
-        self.reset()
-
-    def take(self, model: CausalLM) -> None:
-        """Run this model, which is in serving form. Its programs are compiled already if its shapes are."""
-        self.weights, self.structure = jax.tree.flatten(model)
-        self._ends = without_layers(model)
-        self.programs = programs(self.structure, self.backend, self.layout, self.mesh, self._taps)
-        self.proposer.follow(model)
-        if self.encoder:
-            self.encoder.follow(model)
+        self.set_model(model)
+        self._allocate()
 
     @property
     def model(self) -> CausalLM:
         return jax.tree.unflatten(self.structure, self.weights)
 
-    def watch(self, taps: tuple[int, ...], watcher: Callable[[Computed], None]) -> None:
-        """Show `watcher` every step's states, with the inputs of the layers in `taps`."""
-        self._taps, self._watcher = taps, watcher
-        self.take(self.model)
+    def set_model(self, model: CausalLM) -> None:
+        """Run this model, which is in serving form. Its programs are compiled already if its shapes are."""
+        self.weights, self.structure = jax.tree.flatten(model)
+        self._head_weights = without_layers(model)
+        self.programs = programs(self.structure, self.backend, self.layout, self.mesh, self._taps)
+        self.proposer.set_model(model)
+        for step_input in self.inputs:
+            step_input.set_model(model, self.weights)
+
+    def add_input(self, step_input: StepInput) -> None:
+        step_input.set_model(self.model, self.weights)
+        self.inputs.append(step_input)
+
+    def set_taps(self, taps: tuple[int, ...]) -> None:
+        if self.proposer.taps:
+            raise Error("An engine that drafts with Eagle3 cannot give the states of other layers.")
+        self._taps = taps
+        self.set_model(self.model)
 
     def reset(self) -> None:
-        """Start from new pools: an interrupted step may have taken the old ones with it."""
-        settings, self.pools = self.settings, []
-        self._latest = Latest(settings, self.ranks, self.mesh)
-        self.sampler = Sampler(settings, self._latest, self.vocab_size, self.mesh, self._spell)
-        count = settings.num_blocks * len(self.layout.groups) + 1
-        self.pools, draft_pools = jax.tree.map(allocate, self._abstract_pools(count, settings))
-        self.proposer.start(draft_pools, settings, self.buckets, self._latest)
-        if self.encoder:
-            self.encoder.forget()
-        if self.slots:
-            self.slots.reset()
+        """Start from new pools, since an interrupted step may have taken the old ones with it."""
+        self.pools: list[Pages] = []
+        self._allocate()
+        for step_input in self.inputs:
+            step_input.reset()
 
     def forward(self, plans: Sequence[StepPlan]) -> Computed:
         """Start the model's step. Neither this nor `sample` waits for the device."""
         size = bucket(self.buckets.tokens, max(plan.size for plan in plans))
-        plain, placed = assemble(plans, size, self.settings.max_num_seqs)
-        batch = self.encoder.fill(self.weights, plain, placed) if self.encoder else plain
-        if self.slots:
-            batch = self.slots.fill(batch, placed)
-        computed = Computed(*self._forward(batch), plain, placed)
-        if self._watcher:
-            self._watcher(computed)
-        return computed
+        plain, placed = assemble(plans, size, self._tables)
+        batch = plain
+        for step_input in self.inputs:
+            batch = step_input.fill(batch, placed)
+        return Computed(*self._forward(batch), plain, placed)
+
+    def reveal_drafts(self) -> Tokens:
+        """Wait for the drafts that the running step took from the device."""
+        return self.proposer.reveal()
 
     def sample(self, plans: Sequence[StepPlan], computed: Computed) -> Sampled:
         """Sample after each request's last token, and after each of its drafts."""
-        result, rows, waits = StepResult(), [], []
-        self._score_prompts(computed.hidden, computed.placed, result)
-        for request, drafts in self.proposer.reveal().items():
-            request.drafts = drafts[: len(request.drafts)]
-        for first, (request, start, end) in computed.placed:
-            known = len(request.tokens)
-            if end >= known and request.slot >= 0:  # It may have ended with the step before.
-                rows.append((last := first + known - 1 - start, (request, 0)))
-                if request.drafts:
-                    del request.drafts[end - known :]
-                    rows += [(last + n, (request, n)) for n in range(1, len(request.drafts) + 1)]
-        for logits, some in self.logits(computed.hidden, rows):
-            tokens = self.sampler.sample(logits, some)
+        result = StepResult()
+        special = [each for each in computed.placed if not each[1][0].plain]
+        if special:
+            self._score_prompts(computed.hidden, special, result)
+            self._read_out(computed, special, result)
+        rows = _sampled_rows(computed.placed)
+        waits = []
+        for logits, some in self._logits(computed.hidden, rows):
+            tokens = self.sampler.sample(logits, some, result.errors)
             tokens.copy_to_host_async()
-            wanted = [None if request.plain else request.params.logprobs for request, _ in some]
-            report = self.sampler.report(logits, tokens, wanted) if set(wanted) != {None} else None
-            waits.append((some, tokens, report))
+            counts = [request.params.logprobs for request, _ in some] if special else []
+            wanted = any(count is not None for count in counts)
+            waits.append((some, tokens, self.sampler.report(logits, tokens, counts) if wanted else None))
         speculator = self.speculator
-        count = speculator.choose(computed) if speculator else 0
+        draft_count = speculator.choose(computed) if speculator else 0
 
         def wait() -> StepResult:
             for some, tokens, report in waits:
                 _accept(result, some, np.asarray(tokens).tolist(), report() if report else ())
             if speculator:
-                result.drafts = speculator.draft(plans, computed, result, count)
+                result.drafts = speculator.draft(plans, computed, result, draft_count)
             return result
 
         verifies = speculator is not None and any(request.drafts for _, (request, _) in rows)
-        return Sampled(wait, urgent=verifies or count > 0 or len(rows) > self.most_overlapped)
+        return Sampled(wait, verifies or draft_count > 0 or len(rows) > self.max_overlapped_rows)
 
-    def logits(self, hidden: jax.Array, rows: Sequence[tuple[int, T]]) -> Iterator[tuple[jax.Array, list[T]]]:
-        """A bucket at a time: the logits of these rows of `hidden`, with what the caller paired them with."""
-        sizes = self.buckets.rows
-        for first in range(0, len(rows), sizes[-1]):
-            indices, items = zip(*rows[first : first + sizes[-1]], strict=True)
-            size, picked = bucket(sizes, len(indices)), hidden
-            # A step of nothing but decoding has its rows in place, unless a mesh has split them.
-            if self.mesh is not None or size != len(hidden) or indices[-1] >= len(indices):
-                picked = take_rows(hidden, column(indices, size, np.int32, len(hidden)))
-            yield self.programs.head(self._ends, picked), list(items)
-
-    def warmup(self, idle: Sequence[StepPlan]) -> None:
+    def warmup(self) -> None:
         """Compile every bucket, by steps of nothing but padding."""
-        sizes = self.buckets.rows
-        if self.encoder:
-            self.encoder.warmup(self.weights, self.settings.max_model_len)
-        if self.slots:
-            self.slots.warmup()
+        idle = [StepPlan()] * self.ranks
+        row_sizes = self.buckets.rows
+        for step_input in self.inputs:
+            step_input.warmup(self.settings.max_model_len)
         for size in self.buckets.tokens:
-            batches = [assemble(idle, size, self.settings.max_num_seqs)[0]]
-            for part in (self.encoder, self.slots):
-                batches += [part.blank(batch) for batch in batches if part]
+            batches = [assemble(idle, size, self._tables)[0]]
+            for step_input in self.inputs:
+                batches += [step_input.blank(batch) for batch in batches]
             for batch in batches:
                 hidden, tapped = self._forward(batch)
             self.proposer.warmup(idle, tapped)
-            for rows in sizes[: sizes.index(bucket(sizes, min(len(hidden), sizes[-1]))) + 1]:
+            largest = bucket(row_sizes, min(len(hidden), row_sizes[-1]))
+            for rows in row_sizes[: row_sizes.index(largest) + 1]:
                 picked = take_rows(hidden, np.full(rows, len(hidden), np.int32))
                 if size == self.buckets.tokens[-1]:
-                    self.sampler.warmup(self.programs.head(self._ends, picked))
+                    self.sampler.warmup(self.programs.head(self._head_weights, picked))
+
+    def _allocate(self) -> None:
+        settings = self.settings
+        self._pending = PendingTokens(settings, self.mesh)
+        self._tables = DeviceTables(len(self.layout.groups), settings, self.mesh)
+        self.sampler = Sampler(settings, self._pending, self.vocab_size, self.mesh)
+        count = settings.num_blocks * len(self.layout.groups) + 1
+        self.pools, draft_pools = jax.tree.map(allocate, self._abstract_pools(count, settings))
+        self.proposer.start(draft_pools, settings, self._pending, self._tables)
+
+    def _abstract_pools(self, count: int, settings: Settings) -> tuple[list[Pages], list[Pages]]:
+        own = abstract_pools(self.backend, self.layout, count, settings, self.mesh)
+        return own, self.proposer.abstract_pools(count, settings)
 
     def _forward(self, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
-        batch = batch._replace(latest=self._latest.tokens)
+        batch = batch._replace(pending=self._pending.tokens)
         try:
             states, self.pools = self.programs.forward(self.weights, self.pools, batch)
         except (RuntimeError, ValueError):
@@ -189,28 +189,64 @@ class Runner:
             raise
         return states
 
-    def _abstract_pools(self, count: int, settings: Settings) -> tuple[list[Pages], list[Pages]]:
-        own = abstract_pools(self.backend, self.layout, count, settings, self.mesh)
-        return own, self.proposer.abstract_pools(count, settings)
+    def _logits(
+        self, hidden: jax.Array, rows: Sequence[tuple[int, T]]
+    ) -> Iterator[tuple[jax.Array, Sequence[T]]]:
+        """A bucket at a time: the logits of these rows of `hidden`, with what the caller paired them with."""
+        sizes = self.buckets.rows
+        for first in range(0, len(rows), sizes[-1]):
+            indices, items = zip(*rows[first : first + sizes[-1]], strict=True)
+            size = bucket(sizes, len(indices))
+            picked = hidden
+            # A step of nothing but decoding has its rows in place, unless a mesh has split them.
+            if self.mesh is not None or size != len(hidden) or indices[-1] >= len(indices):
+                picked = take_rows(hidden, column(indices, size, np.int32, len(hidden)))
+            yield self.programs.head(self._head_weights, picked), items
 
     def _score_prompts(self, hidden: jax.Array, placed: Placed, result: StepResult) -> None:
         """This waits for each bucket, so that a long prompt's logits are never all held."""
         rows = [
             (row + position - start, (request, request.tokens[position + 1]))
             for row, (request, start, end) in placed
-            if request.prompt_logprobs is not None and (wanted := request.unscored)
+            if (wanted := request.unscored)
             for position in range(max(start, wanted.start), min(end, wanted.stop))
         ]
-        for logits, targets in self.logits(hidden, rows):
+        for logits, targets in self._logits(hidden, rows):
             counts = [request.params.prompt_logprobs for request, _ in targets]
             tokens = column([token for _, token in targets], len(logits), np.int32)
-            for (request, _), report in zip(
-                targets, self.sampler.report(logits, tokens, counts)(), strict=True
-            ):
+            reports = self.sampler.report(logits, tokens, counts)()
+            for (request, _), report in zip(targets, reports, strict=True):
                 result.prompt_logprobs.setdefault(request, []).append(report)
 
+    def _read_out(self, computed: Computed, placed: Placed, result: StepResult) -> None:
+        states = None
+        for row, (request, start, end) in placed:
+            if request.submission.readout == "logits":
+                rows = [(index, None) for index in range(row, row + end - start)]
+                parts = [np.asarray(x)[: len(some)] for x, some in self._logits(computed.hidden, rows)]
+                result.readouts[request] = np.concatenate(parts)
+            elif request.submission.readout == "states":
+                if states is None:
+                    arrays = [each for each in (computed.tapped, computed.hidden) if each is not None]
+                    states = np.concatenate([replicated(each, self.mesh) for each in arrays], axis=-1)
+                own = states[row : row + end - start].copy()
+                result.readouts[request] = own.reshape(end - start, -1, computed.hidden.shape[-1])
 
-def _accept(result: StepResult, rows: Sequence[Row], tokens: list[int], reports: Sequence[Logprobs]) -> None:
+
+def _sampled_rows(placed: Placed) -> list[tuple[int, Row]]:
+    rows = []
+    for first, (request, start, end) in placed:
+        known = len(request.tokens)
+        # A request without a slot has ended with the step before.
+        if end >= known and request.slot >= 0 and known < request.max_length:
+            last = first + known - 1 - start
+            rows.append((last, (request, 0)))
+            if request.drafts:
+                rows += [(last + depth, (request, depth)) for depth in range(1, len(request.drafts) + 1)]
+    return rows
+
+
+def _accept(result: StepResult, rows: Sequence[Row], tokens: list[int], reports: Sequence[Packed]) -> None:
     """A token counts if the drafts before it are those that were sampled."""
     for index, (request, depth) in enumerate(rows):
         if not depth:

@@ -9,13 +9,16 @@ from jax.sharding import Mesh
 
 from tpu_models.engine.device import sampling
 from tpu_models.engine.device.batches import column
-from tpu_models.engine.device.memory import allocate
-from tpu_models.engine.device.pending_tokens import Latest
+from tpu_models.engine.device.pending_tokens import PendingTokens
 from tpu_models.engine.device.sampling import Filters, History, Penalties
-from tpu_models.engine.requests.outputs import Logprob, Logprobs
+from tpu_models.engine.requests.completion import Completion
+from tpu_models.engine.requests.handle import Handle
+from tpu_models.engine.requests.logprobs import Packed, pack
 from tpu_models.engine.requests.params import SamplingParams
 from tpu_models.engine.requests.request import FILTERS, Request
+from tpu_models.engine.requests.submission import Submission
 from tpu_models.engine.settings import Settings
+from tpu_models.kernels.memory import allocate
 from tpu_models.sharding import named
 from weight_mapping.errors import Error
 
@@ -30,46 +33,44 @@ class Sampler:
     """
 
     def __init__(
-        self,
-        settings: Settings,
-        latest: Latest,
-        vocab_size: int,
-        mesh: Mesh | None,
-        spell: Callable[[int], str | None],
+        self, settings: Settings, pending: PendingTokens, vocab_size: int, mesh: Mesh | None
     ) -> None:
         self._width = settings.max_drafts + 1
-        self._shape, self._everywhere = (latest.slots, vocab_size), named(mesh, (), ())
-        self._spell = spell
+        self._shape = (pending.slots, vocab_size)
+        self._replicated = named(mesh, (), ())
         self._history: History | None = None
         self._known: dict[int, tuple[Request, int]] = {}
         """Whose history each slot holds, and up to which length."""
-        self._latest = latest
+        self._pending = pending
 
     def warmup(self, logits: jax.Array) -> None:
         restricted = sampling.restrict(logits, self._all_allowed(len(logits)))
+        kept = self._pending.tokens
         for temperature in (0, 1):
-            request = Request([0], SamplingParams(temperature=temperature, presence_penalty=1), max_length=2)
-            request.slot, kept = 0, self._latest.tokens
-            self.report(logits, self.sample(restricted, [(request, 0)]), [0])
-            self._latest.tokens = kept
+            submission = Submission([0], SamplingParams(temperature=temperature, presence_penalty=1), 2)
+            request = Request(Handle([submission], [[Completion(submission)]], streams=False))
+            request.slot = 0
+            self.report(logits, self.sample(restricted, [(request, 0)], {}), [0])
+        self._pending.tokens = kept
         self.report(logits, np.zeros(len(logits), np.int32), [0])
 
-    def sample(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
+    def sample(self, logits: jax.Array, rows: Sequence[Row], errors: dict[Request, Exception]) -> jax.Array:
+        """A request whose grammar fails is entered in `errors`, and its token is of no use."""
         special = [request for request, _ in rows if not request.plain]
-        if any(request.constraint for request in special):
-            logits = self._restrict(logits, rows)
+        if any(request.completion.constraint for request in special):
+            logits = self._restrict(logits, rows, errors)
         if any(map(_is_penalized, special)):
             logits = self._penalize(logits, rows)
         size = len(logits)
         filters = self._filters(rows, size)
         tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
-        places = [self._latest.place(request) for request, _ in rows]
-        self._latest.write(column(places, size, np.int32, self._latest.nowhere), tokens)
+        indices = [self._pending.index(request) for request, _ in rows]
+        self._pending.write(column(indices, size, np.int32, self._pending.size), tokens)
         return tokens
 
     def report(
         self, logits: jax.Array, tokens: Any, counts: Sequence[int | None]
-    ) -> Callable[[], list[Logprobs]]:
+    ) -> Callable[[], list[Packed]]:
         """A function that waits, and gives for each row its token's log-probability and those of the `count`
         likeliest. Nothing for a `count` of None."""
         many = any(count is not None and not 0 <= count <= sampling.REPORTED for count in counts)
@@ -78,22 +79,18 @@ class Sampler:
 
     def _logprobs(
         self, counts: Sequence[int | None], tokens: np.ndarray, found: sampling.Report, logits: np.ndarray
-    ) -> list[Logprobs]:
-        results: list[Logprobs] = [{} for _ in counts]
+    ) -> list[Packed]:
+        results = [b""] * len(counts)
         for row, (token, count) in enumerate(zip(tokens.tolist(), counts, strict=False)):
             if count is None or token < 0:
                 continue
-            top, values = found.top_tokens[row], found.top_logprobs[row]
+            top = found.top_tokens[row]
+            values = found.top_logprobs[row]
             if not 0 <= count <= sampling.REPORTED:
                 top = np.argsort(-logits[row], kind="stable")
                 values = logits[row, top] - logits[row, top[0]] + values[0]
-            entries = {token: (float(found.logprob[row]), int(found.rank[row]))}
             end = None if count < 0 else count
-            for rank, (other, value) in enumerate(
-                zip(top[:end].tolist(), values[:end].tolist(), strict=True), 1
-            ):
-                entries.setdefault(other, (value, rank))
-            results[row] = {key: Logprob(*entry, self._spell(key)) for key, entry in entries.items()}
+            results[row] = pack(token, found.logprob[row], found.rank[row], top[:end], values[:end])
         return results
 
     def _filters(self, rows: Sequence[Row], size: int) -> Filters:
@@ -109,26 +106,28 @@ class Sampler:
     def _all_allowed(self, size: int) -> np.ndarray:
         return np.full((size, -(-self._shape[1] // 32)), 2**32 - 1, np.uint32)
 
-    def _restrict(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
+    def _restrict(
+        self, logits: jax.Array, rows: Sequence[Row], errors: dict[Request, Exception]
+    ) -> jax.Array:
         allowed = self._all_allowed(len(logits))
         for index, (request, depth) in enumerate(rows):
-            if request.constraint and request.finish_reason is None:
+            if (constraint := request.completion.constraint) and request not in errors:
                 try:
-                    allowed[index] = request.constraint.allowed(request.drafts[:depth])
+                    allowed[index] = constraint.allowed(request.drafts[:depth])
                 except Error as error:
-                    request.fail(error)
+                    errors[request] = error
         return sampling.restrict(logits, allowed)
 
     def _penalize(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
         size, (unused, vocab_size), params = len(logits), self._shape, [request.params for request, _ in rows]
         if self._history is None:
-            shapes = (jax.ShapeDtypeStruct(self._shape, kind, sharding=self._everywhere) for kind in "fi")
+            shapes = (jax.ShapeDtypeStruct(self._shape, kind, sharding=self._replicated) for kind in "fi")
             self._history = History(*map(allocate, shapes))
         slots = np.full(size, unused, np.int32)
         fresh, drafts = np.full((2, size, self._width), vocab_size, np.int32)
         for index, (request, depth) in enumerate(rows):
             if _is_penalized(request):
-                slots[index] = slot = self._latest.place(request)
+                slots[index] = slot = self._pending.index(request)
                 tokens = self._catch_up(slot, request)
                 fresh[index, : len(tokens)], drafts[index, :depth] = tokens, request.drafts[:depth]
         penalties = Penalties(
@@ -159,11 +158,12 @@ def _is_penalized(request: Request) -> bool:
 
 def _history(request: Request, vocab_size: int) -> History:
     bias, tokens = np.zeros(vocab_size, np.float32), np.array(request.tokens)
-    for token, value in (request.params.logit_bias or {}).items():
-        bias[token] = min(value, 1e30) if value > -1e30 else -np.inf
+    if given := request.params.logit_bias:
+        values = np.fromiter(given.values(), np.float64)
+        bias[np.fromiter(given, np.int64)] = np.where(values > -1e30, np.minimum(values, 1e30), -np.inf)
     marks = (
         np.bincount(tokens[request.prompt_length :], minlength=vocab_size).astype(np.int32) * sampling.ONCE
     )
     marks[tokens[: request.prompt_length]] |= sampling.IN_PROMPT
-    marks[[token for token in request.end_tokens if token < vocab_size]] |= sampling.ENDS
+    marks[[token for token in request.submission.end_tokens if token < vocab_size]] |= sampling.ENDS
     return History(bias, marks)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tpu_models.engine.scheduling.scheduler import NO_TOKEN
+from tpu_models.engine.scheduling.plans import NO_TOKEN
 
 REPORTED = 20
 """The likeliest tokens that `report` finds on the device."""

@@ -7,38 +7,28 @@ from typing import Any
 from tpu_models.engine.frontend.multimodal import Attacher
 from tpu_models.engine.frontend.prompts import checked_conversation, text_of
 from tpu_models.engine.frontend.replies import history
-from tpu_models.engine.frontend.replies.formats import DeepSeek, Format, Message, Opening, Qwen
-from tpu_models.engine.frontend.replies.harmony import Harmony
-from tpu_models.engine.frontend.replies.llama import Llama3, Llama4
+from tpu_models.engine.frontend.replies.formats import Format, Message, Opening
+from tpu_models.engine.frontend.replies.registry import FORMATS, format_of
 from tpu_models.engine.frontend.replies.reply import Reply
 from tpu_models.engine.frontend.replies.tools import Tools
 from tpu_models.engine.frontend.tokenizer import Tokenizer
-from tpu_models.kernels.select import notice
-from weight_mapping.errors import ConfigError, InputError
+from tpu_models.kernels.base import notice
+from weight_mapping.errors import InputError
 
-FORMATS: dict[str, Format] = {
-    "harmony": Harmony(),
-    "deepseek": DeepSeek(),
-    "qwen": Qwen(),
-    "llama4": Llama4(),
-    "llama3": Llama3(),
-}
 # What `apply_chat_template` takes for itself, where a user means a variable of the template.
 _OPTIONS = ("tools", "chat_template", "add_generation_prompt", "continue_final_message")
 _RESERVED = {"self", "conversation", "conversations", "messages", "tokenize", *_OPTIONS}
 _PROBE = "is_this_shown"
 
 
-def named_format(name: str) -> Format | None:
-    if name != "auto" and name not in list(FORMATS):
-        raise ConfigError(f"`reply_format` is one of auto, {', '.join(FORMATS)}; not {name!r:.80}.")
-    return FORMATS.get(name)
-
-
 class Chat:
-    def __init__(self, tokenizer: Tokenizer, attacher: Attacher, most: int, markup: Format | None) -> None:
-        self._tokenizer, self._attacher, self._most, self._markup = tokenizer, attacher, most, markup
+    def __init__(self, tokenizer: Tokenizer, attacher: Attacher, max_length: int, reply_format: str) -> None:
+        self._tokenizer = tokenizer
+        self._attacher = attacher
+        self._max_length = max_length
+        self._format_name = None if reply_format == "auto" else reply_format
         self._shows = functools.lru_cache(16)(self._probe)
+        self._turn_ends = functools.lru_cache(16)(self._find_turn_end)
 
     def open(
         self,
@@ -56,12 +46,11 @@ class Chat:
         offered = Tools.of(tools, tool_choice, parallel_tool_calls)
         messages, media = self._checked(conversation)
         template = self._tokenizer.template(chat_template, offered.shown)
-        markup = self._markup or next(
-            (each for each in FORMATS.values() if any(sign in template for sign in each.signs)), None
-        )
-        if markup is None and offered.shown and self._shows(template, FORMATS["qwen"])[0]:
+        name = self._format_name or format_of(template)
+        if name is None and offered.shown and self._shows(template, FORMATS["qwen"])[0]:
             notice("This chat template's format for tool calls is unknown. Calls are read as Qwen's tags.")
-        markup = markup or FORMATS["qwen"]
+        name = name or "qwen"
+        markup = FORMATS[name]
         messages, shown = self._adapted(history.normalized(messages), offered.shown, template, markup)
         prompt = self._prompt(
             messages,
@@ -74,7 +63,9 @@ class Chat:
         )
         begun = text_of(messages[-1]["content"]) if continue_final_message else None
         opening = self._opening(markup, template, prompt["prompt"], begun)
-        return prompt, Reply(markup, opening, offered, continue_final_message)
+        call_ends = map(self._tokenizer.special_id, markup.ends if offered.functions else ())
+        ends = (*self._turn_ends(template, markup), *(token for token in call_ends if token is not None))
+        return prompt, Reply(name, opening, offered, continue_final_message, ends)
 
     def verbatim(self, conversation: Any, **options: Any) -> dict[str, Any]:
         """The prompt of a conversation whose messages reach the template as they are."""
@@ -87,7 +78,7 @@ class Chat:
 
     def _prompt(self, messages: list[Message], media: Any, /, **options: Any) -> dict[str, Any]:
         text = self._tokenizer.render(messages, **options)
-        tokens = self._tokenizer.encode(text, self._most, special=False)
+        tokens = self._tokenizer.encode(text, self._max_length, special=False)
         return {"multi_modal_data": media, "prompt": text, "prompt_token_ids": tokens}
 
     def _adapted(
@@ -122,13 +113,25 @@ class Chat:
         tool = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": {}}}
         return render([user], [tool]) != render([user], []), _PROBE in render([user, call], [])
 
+    def _find_turn_end(self, template: str, markup: Format) -> tuple[int, ...]:
+        """The special token that the template writes after an answer, which the configs may not name."""
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _PROBE}]
+        try:
+            after = self._tokenizer.render(messages, chat_template=template).partition(_PROBE)[2].lstrip()
+        except InputError:
+            return ()
+        special = self._tokenizer.special_tokens.items()
+        return tuple(
+            token for token, text in special if after.startswith(text) and text not in markup.markers
+        )
+
     def _opening(self, markup: Format, template: str, prompt: str, begun: str | None) -> Opening:
         begin, end, _ = markup.thinking
         if begun is not None:
             return "thinking" if begun.lstrip().startswith(begin) and end not in begun else "answer"
         if prompt.rstrip().endswith(begin):
             return "thinking"
-        thinks = self._markup or end in template or self._tokenizer.special_id(end) is not None
+        thinks = self._format_name or end in template or self._tokenizer.special_id(end) is not None
         return "free" if markup.answer or (thinks and not prompt.rstrip().endswith(end)) else "answer"
 
 

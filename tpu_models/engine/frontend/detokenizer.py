@@ -1,6 +1,11 @@
-"""Turning tokens into text as they come. Needs no JAX."""
+"""Turning tokens into text as they come.
 
-from collections.abc import Callable, Sequence
+`tokenizers.decoders.DecodeStream` cannot serve here. It repeats a prompt that ends inside a character, and it
+raises when a model with byte fallback follows a character with an invalid byte.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
@@ -8,7 +13,7 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 class Pieces(dict[int, str | None]):
     """A decoder under which a token's text does not depend on its neighbours, as in byte-level BPE.
 
-    It remembers each token's text, or None if that is not whole characters.
+    It remembers each token's text, or None if that is empty or not whole characters.
     """
 
     def __init__(self, decode: Callable[[list[int]], str]) -> None:
@@ -19,37 +24,52 @@ class Pieces(dict[int, str | None]):
 
     def __missing__(self, token: int) -> str | None:
         text = self._decode([token])
-        return self.setdefault(token, None if _BROKEN in text else text)
+        return self.setdefault(token, None if _BROKEN in text else text or None)
 
 
 class Detokenizer:
     """The text of one completion. It grows by whole characters, and ends at the first stop string.
 
     In general a token's text depends on its neighbours, so each is decoded in a short window of earlier ones.
+
+    Args:
+        context: Tokens of whole characters that stand for the prompt, so that a first space is kept.
+        hidden: The text of the tokens that `decode` leaves out. A stop string matches the text without them,
+            and also the text with them if it includes the beginning of one.
     """
 
     def __init__(
         self,
         decode: Callable[[list[int]], str],
-        prompt: Sequence[int],
+        context: Sequence[int] = (),
         stops: Sequence[str] = (),
         keep_stop: bool = False,
+        hidden: Mapping[int, str] = MappingProxyType({}),
     ) -> None:
-        self.text, self.settled = "", 0
-        """And how much of it no stop string can take back."""
-        self._decode, self._pieces = decode, decode if isinstance(decode, Pieces) else None
-        self._stops, self._keep_stop, self._starts = stops, keep_stop, {stop[0] for stop in stops}
-        self._window = list(prompt[-1:])
-        if self._pieces is not None or _BROKEN in decode(self._window):
-            self._window = []  # Completing the prompt's last character would put it in the output.
-        self._context, self._taken = len(self._window), len(decode(self._window))
+        self.text = ""
+        self.settled = 0
+        """How much of the text no stop string can take back."""
+        self.skipped: list[tuple[int, str]] = []
+        """Each hidden token's place in the text, and its own text."""
+        self._decode = decode
+        self._pieces = decode if isinstance(decode, Pieces) else None
+        self._hidden = hidden
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._initials = {stop[0] for stop in stops}
+        self._longest_stop = max(map(len, stops), default=0)
+        self._window = list(context) if self._pieces is None else []
+        self._window_context = len(self._window)
+        self._window_taken = len(decode(self._window))
 
     def add_plain(self, token: int) -> bool:
         """The usual case of `add`: whole characters, far from any stop string. Otherwise it does nothing."""
         if self._pieces is None or self._window or self.settled < len(self.text):
             return False
         piece = self._pieces[token]
-        if piece is None or (self._starts and not self._starts.isdisjoint(piece)):
+        if piece is None:
+            return False
+        if self._stops and (not self._initials.isdisjoint(piece) or (self.skipped and self._near_skipped())):
             return False
         self.text += piece
         self.settled += len(piece)
@@ -58,29 +78,66 @@ class Detokenizer:
     def add(self, tokens: Sequence[int], *, final: bool = False, may_stop: bool = True) -> str | None:
         """Returns the stop string that these tokens complete, if any."""
         known = len(self.text)
-        self.text = text = self.text + self._in_window(tokens, final)
-        starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops)
-        if may_stop and (found := min(((at, stop) for at, stop in starts if at >= 0), default=None)):
-            self.text = text[: found[0] + len(found[1]) * self._keep_stop]
+        known_skipped = len(self.skipped)
+        start = 0
+        for index, token in enumerate(tokens):
+            if token in self._hidden:
+                self.text += self._in_window(tokens[start:index], final=False)
+                self.skipped.append((len(self.text), self._hidden[token]))
+                start = index + 1
+        self.text += self._in_window(tokens[start:], final)
+        matches, unsettled = self._find_stops(known, known_skipped) if self._stops else ([], len(self.text))
+        if matches and may_stop:
+            first, stop = min(matches)
+            self.text = self.text[:first] + stop * self._keep_stop
+            self.skipped = [each for each in self.skipped if each[0] < first]
             self.settled = len(self.text)
-            return found[1]
-        self.settled = len(text) if final or not self._stops else self._first_unsettled()
+            return stop
+        self.settled = len(self.text) if final else max(self.settled, unsettled)
         return None
 
-    def _first_unsettled(self) -> int:
-        text = self.text
-        for at in range(max(self.settled, len(text) - max(map(len, self._stops)) + 1), len(text)):
-            if text[at] in self._starts and any(stop.startswith(text[at:]) for stop in self._stops):
-                return at
-        return len(text)
+    def _find_stops(self, known: int, known_skipped: int) -> tuple[list[tuple[int, str]], int]:
+        """Where stop strings begin that reach into the new text, and where one may yet turn out to begin."""
+        start = max(0, known - self._longest_stop + 1)
+        tail = self.text[start:]
+        found, partial = self._search(tail, known - start)
+        matches = [(start + at, stop) for at, stop in found]
+        unsettled = start + partial
+        recent = [each for each in self.skipped[-self._longest_stop :] if each[0] >= start]
+        if recent:
+            places = list(range(start, len(self.text) + 1))
+            begins = [False] * len(places)
+            for place, marker in reversed(recent):
+                at = place - start
+                tail = tail[:at] + marker + tail[at:]
+                places[at:at] = [place] * len(marker)
+                begins[at:at] = [True] + [False] * (len(marker) - 1)
+            added = len(self.text) - known + sum(len(marker) for _, marker in self.skipped[known_skipped:])
+            found, partial = self._search(tail, len(tail) - added)
+            matches += [(places[at], stop) for at, stop in found if any(begins[at : at + len(stop)])]
+            unsettled = min(unsettled, places[partial])
+        return matches, unsettled
+
+    def _search(self, text: str, known: int) -> tuple[list[tuple[int, str]], int]:
+        found = [(text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops]
+        partials = (
+            at
+            for at in range(max(0, len(text) - self._longest_stop + 1), len(text))
+            if text[at] in self._initials and any(stop.startswith(text[at:]) for stop in self._stops)
+        )
+        return [match for match in found if match[0] >= 0], next(partials, len(text))
+
+    def _near_skipped(self) -> bool:
+        return len(self.text) - self.skipped[-1][0] < self._longest_stop
 
     def _in_window(self, tokens: Sequence[int], final: bool) -> str:
         self._window += tokens
         decoded = self._decode(self._window)
         whole = decoded if final else decoded.rstrip(_BROKEN)
-        if fresh := whole[self._taken :]:
-            self._taken = len(whole)
+        if fresh := whole[self._window_taken :]:
+            self._window_taken = len(whole)
             if whole == decoded:
-                self._window = self._window[self._context :] if self._pieces is None else []
-                self._context, self._taken = len(self._window), len(self._decode(self._window))
+                self._window = self._window[self._window_context :] if self._pieces is None else []
+                self._window_context = len(self._window)
+                self._window_taken = len(self._decode(self._window))
         return fresh

@@ -1,107 +1,181 @@
-"""From what a user asks for to the engine's requests. Any thread may call it, without waiting for a step."""
+"""From what a user asks for to submissions, and from a submission to the objects that build its output."""
 
 import functools
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from tpu_models.distributed import hosts
-from tpu_models.engine.device.runner import Runner
 from tpu_models.engine.frontend.chat import Chat
+from tpu_models.engine.frontend.detokenizer import Detokenizer
 from tpu_models.engine.frontend.generation_config import Defaults
 from tpu_models.engine.frontend.grammars import Compiler
 from tpu_models.engine.frontend.multimodal import Attacher
 from tpu_models.engine.frontend.prompts import checked_tokens, split_prompt
-from tpu_models.engine.frontend.replies.formats import Format
-from tpu_models.engine.frontend.replies.reply import Reply
+from tpu_models.engine.frontend.replies.parser import Parser
+from tpu_models.engine.frontend.replies.reply import PLAIN, Reply
 from tpu_models.engine.frontend.tokenizer import Tokenizer
 from tpu_models.engine.requests.adapter import Adapter
-from tpu_models.engine.requests.params import SamplingParams
-from tpu_models.engine.requests.request import Request
+from tpu_models.engine.requests.completion import Completion
+from tpu_models.engine.requests.params import SamplingParams, with_defaults
+from tpu_models.engine.requests.submission import Submission
 from weight_mapping import hub
 from weight_mapping.errors import ConfigError, InputError
 
 Loras = hub.Source | Sequence[hub.Source | None] | None
+Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
-class Intake:
+class Frontend:
+    """Any thread may call it, without waiting for a step."""
+
     def __init__(
         self,
-        runner: Runner,
         tokenizer: Tokenizer,
         attacher: Attacher,
         defaults: Defaults,
-        markup: Format | None,
+        *,
+        max_length: int,
+        vocab_size: int,
+        reply_format: str,
         seed: int | None,
+        read_adapter: Callable[[hub.Source], Adapter] | None,
+        timed_grammars: bool,
     ) -> None:
-        self.tokenizer, self.attacher, self.defaults = tokenizer, attacher, defaults
-        self._most, self._vocab_size, self._slots = (
-            runner.settings.max_model_len,
-            runner.vocab_size,
-            runner.slots,
+        self.tokenizer = tokenizer
+        self.attacher = attacher
+        self.defaults = defaults
+        self.max_length = max_length
+        self.vocab_size = vocab_size
+        self.chat = Chat(tokenizer, attacher, max_length, reply_format)
+        self._grammars = Compiler(tokenizer, vocab_size, timed=timed_grammars)
+        self._seeds = random.Random(seed)
+        self._read_adapter = read_adapter
+
+    def prepare(
+        self, prompt: Any, params: SamplingParams | None = None, *, adapter: Adapter | None = None
+    ) -> Submission:
+        return next(self.prepare_each([prompt], params, adapters=[adapter]))
+
+    def prepare_chat(
+        self,
+        conversation: Any,
+        params: SamplingParams | None = None,
+        *,
+        adapter: Adapter | None = None,
+        **options: Any,
+    ) -> Submission:
+        """`options` are those of `Chat.open`."""
+        prompt, reply = self.chat.open(conversation, **options)
+        return next(self.prepare_each([prompt], params, adapters=[adapter], replies=[reply]))
+
+    def prepare_each(
+        self,
+        prompts: Sequence[Any],
+        params: Params = None,
+        *,
+        adapters: Sequence[Adapter | None] | None = None,
+        replies: Sequence[Reply] | None = None,
+    ) -> Iterator[Submission]:
+        """A submission for each prompt. What the prompts share is checked once."""
+        each_params = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each_params) != len(prompts):
+            raise InputError(f"There are {len(prompts)} prompts and {len(each_params)} sampling parameters.")
+        return self._submissions(
+            prompts, each_params, adapters or [None] * len(prompts), replies or [PLAIN] * len(prompts)
         )
-        self.chat = Chat(tokenizer, attacher, self._most, markup)
-        self._grammars = Compiler(tokenizer, runner.vocab_size)
-        self._seeds = hosts.lead(random.Random(seed), runner.mesh)
 
     def render(self, conversation: Any, **options: Any) -> dict[str, Any]:
+        """A conversation as a prompt."""
         return self.chat.open(conversation, **options)[0]
 
-    def chat_requests(
-        self, conversation: Any, params: SamplingParams | None, **options: Any
-    ) -> list[Request]:
-        prompt, reply = self.chat.open(conversation, **options)
-        return self.requests(prompt, params, reply)
-
-    def requests(
-        self, prompt: Any, params: SamplingParams | None, reply: Reply | None = None
-    ) -> list[Request]:
-        """One for each of the prompt's `n` completions."""
-        if not isinstance(params, SamplingParams | None):
-            raise ConfigError(f"Sampling parameters are a `SamplingParams`, not {params!r:.80}.")
-        tokenizer, vocab_size = self.tokenizer, self._vocab_size
-        params = (params or SamplingParams())._resolved(self.defaults.sampling, vocab_size)
-        text, tokens = split_prompt(prompt)
-        if text is not None and tokens is None:
-            tokens = tokenizer.encode(text, self._most)
-        tokens = checked_tokens(tokens, vocab_size, self._most - 1)
-        tokens, attachments = self.attacher.attach(prompt, tokens, self._most - 1)
-        ends = self.defaults.end_tokens
-        if not ends and tokenizer.exists and tokenizer.loaded.eos_token_id is not None:
-            ends = (tokenizer.loaded.eos_token_id,)
-        reply, named_ends = reply or Reply(), params.stop_token_ids
-        params = reply.steer(params, tokenizer, self._grammars)
-        constraint = self._grammars.constraints(params, ends)
-        return [
-            Request(
-                tokens,
-                params,
-                max_length=self._most,
-                end_tokens=ends,
-                named_ends=named_ends,
-                seed=self._seeds.getrandbits(64) if params.seed is None else int(params.seed) + index,
-                index=index,
-                attachments=attachments,
-                constraint=constraint(),
-                **reply.reading(tokens, params, tokenizer),
-            )
-            for index in range(params.n)
-        ]
-
-    def adapter(self, source: hub.Source) -> Adapter:
-        if self._slots is None:
-            raise ConfigError("An adapter needs an engine with slots for it: give `max_lora_rank`.")
-        return self._slots.read(source)
-
-    def adapt(self, families: Sequence[list[Request]], lora: Loras) -> None:
-        """Adapters are read anew in each call, so one that was saved again is never stale."""
-        sources: Any = lora if isinstance(lora, list | tuple) else [lora] * len(families)
-        if len(sources) != len(families):
-            raise InputError(f"There are {len(families)} prompts and {len(sources)} adapters.")
+    def adapters(self, lora: Loras, count: int) -> list[Adapter | None]:
+        """One for each of `count` prompts. They are read in each call, so one saved again is never stale."""
+        sources: Any = lora if isinstance(lora, list | tuple) else [lora] * count
+        if len(sources) != count:
+            raise InputError(f"There are {count} prompts and {len(sources)} adapters.")
         if wrong := [each for each in sources if not isinstance(each, str | os.PathLike | None)]:
             raise InputError(f"`lora` takes folders or hub ids, not {wrong[0]!r:.80}.")
         read = functools.cache(self.adapter)
-        for family, source in zip(families, sources, strict=True):
-            for request in family:
-                request.adapter = None if source is None else read(source)
+        return [None if source is None else read(source) for source in sources]
+
+    def adapter(self, source: hub.Source) -> Adapter:
+        if self._read_adapter is None:
+            raise ConfigError("An adapter needs an engine with slots for it: give `max_lora_rank`.")
+        return self._read_adapter(source)
+
+    def open_completions(self, submission: Submission) -> list[Completion]:
+        """The engine calls this when it is given a submission, on whichever host it runs."""
+        constraint = self._grammars.constraints(submission.grammar, submission.end_tokens)
+        completions = []
+        for index in range(len(submission.seeds)):
+            text = self._detokenizer(submission)
+            parse = text.parse if isinstance(text, Parser) else None
+            completions.append(Completion(submission, index, text, constraint(), parse))
+        return completions
+
+    def _submissions(
+        self,
+        prompts: Sequence[Any],
+        each_params: Sequence[SamplingParams | None],
+        adapters: Sequence[Adapter | None],
+        replies: Sequence[Reply],
+    ) -> Iterator[Submission]:
+        resolved: dict[int, tuple[SamplingParams, Any]] = {}
+        grammars: dict[tuple[int, int], str | None] = {}
+        for prompt, given, adapter, reply in zip(prompts, each_params, adapters, replies, strict=True):
+            if id(given) not in resolved:
+                resolved[id(given)] = self._resolve(given)
+            params, form = resolved[id(given)]
+            text, tokens = split_prompt(prompt)
+            if text is not None and tokens is None:
+                special = isinstance(prompt, str) or prompt.get("add_special_tokens", True)
+                tokens = self.tokenizer.encode(text, self.max_length, special=special)
+            tokens = checked_tokens(tokens, self.vocab_size, self.max_length - 1)
+            tokens, attachments = self.attacher.attach(prompt, tokens, self.max_length - 1)
+            if (key := (id(given), id(reply))) not in grammars:
+                grammars[key] = reply.grammar(form, self._grammars)
+            model_ends = () if params.ignore_eos else (*self._end_tokens, *reply.end_tokens)
+            yield Submission(
+                tokens,
+                params,
+                max_length=min(self.max_length, len(tokens) + (params.max_tokens or self.max_length)),
+                seeds=[self._seed(params, index) for index in range(params.n)],
+                end_tokens=frozenset((*(params.stop_token_ids or ()), *model_ends)),
+                text=text,
+                attachments=attachments,
+                adapter=adapter,
+                grammar=grammars[key],
+                markup=reply.markup,
+            )
+
+    def _resolve(self, params: SamplingParams | None) -> tuple[SamplingParams, Any]:
+        """The parameters with the model's defaults, and apart from them their `structured_outputs`."""
+        if not isinstance(params, SamplingParams | None):
+            raise ConfigError(f"Sampling parameters are a `SamplingParams`, not {params!r:.80}.")
+        params = with_defaults(params or SamplingParams(), self.defaults.sampling, self.vocab_size)
+        if params.stop:
+            self.tokenizer.require()
+        return replace(params, structured_outputs=None), params.structured_outputs
+
+    def _seed(self, params: SamplingParams, index: int) -> int:
+        return self._seeds.getrandbits(64) if params.seed is None else (int(params.seed) + index) % 2**64
+
+    @functools.cached_property
+    def _end_tokens(self) -> tuple[int, ...]:
+        """The tokenizer's counts too. A base model that was tuned for chat often has it nowhere else."""
+        own = self.tokenizer.loaded.eos_token_id if self.tokenizer.exists else None
+        return self.defaults.end_tokens if own is None else (*self.defaults.end_tokens, own)
+
+    def _detokenizer(self, submission: Submission) -> Detokenizer | None:
+        if not self.tokenizer.exists:
+            return None
+        params = submission.params
+        markup = submission.markup
+        # A chat's answer is a text of its own, whose first word has no space before it.
+        context = self.tokenizer.context(submission.tokens[-1:] if markup else submission.tokens)
+        decode = self.tokenizer.decoder(params.skip_special_tokens)
+        special = self.tokenizer.special_tokens if params.skip_special_tokens else {}
+        arguments = (decode, context, params.stop or (), params.include_stop_str_in_output, special)
+        return Parser(markup, *arguments) if markup and Parser.is_needed(markup) else Detokenizer(*arguments)

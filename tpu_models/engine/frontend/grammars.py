@@ -5,33 +5,37 @@ import functools
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tpu_models.engine.frontend.schemas import (
+    MAX_CHARACTERS,
+    MAX_PATTERN,
+    NO_FORCING,
+    PARSER_LIMITS,
+    checked_schema,
+    enforceable,
+    find_dead_end,
+)
 from tpu_models.engine.frontend.tokenizer import Tokenizer
-from tpu_models.engine.requests.params import SamplingParams, StructuredOutputsParams
+from tpu_models.engine.requests.params import StructuredOutputsParams
 from weight_mapping.errors import ConfigError
 
-MAX_CHARACTERS = 1 << 18
-"""Of all the schemas and choices of one request."""
-MAX_DEPTH, MAX_OBJECTS, MAX_KEYS = 64, 1000, 4000
-"""Of one schema. llguidance recurses along `$ref`s, and a long chain of objects overflows the stack."""
-MAX_PATTERN = 1 << 13
-"""Characters of a regex or of a Lark grammar."""
 MAX_CHOICES = 4096
+MASK_SECONDS = 0.005
+BURST_SECONDS = 1.0
+"""The masks of a Lark grammar may take `MASK_SECONDS` of CPU time each, and this much more in a row."""
 
 _END = "<|end of the grammar|>"
+_OWN_GRAMMAR = '{"name": "own", '
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 # The lexer never backs up, so a literal is cut where JSON that begins alike is cut.
 _PIECES = re.compile(r'(<[^<>]+>|"[^"]*"|[{:,])')
 # Room to indent, and none to pad for ever.
 _JSON_STYLE = {"x-guidance": {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}}
-
-
-class Written(StructuredOutputsParams):
-    """A request's whole `grammar`, with its thinking and calls, as llguidance takes it."""
 
 
 class Grammar:
@@ -42,12 +46,12 @@ class Grammar:
         self._rules: list[str] = []
         self._nested: list[dict[str, str]] = []
 
-    def written(self, start: str) -> Written:
-        lark = "\n".join([f"start: {start}", *self._rules])
+    def source(self, start: str) -> str:
+        lark = "\n".join([NO_FORCING, f"start: {start}", *self._rules])
         source = json.dumps({"grammars": [{"lark_grammar": lark}, *self._nested]}, ensure_ascii=False)
         if _SURROGATE.search(source):
             raise ConfigError("The structured output's text is not valid Unicode.")
-        return Written(grammar=source)
+        return source
 
     def rule(self, body: str, kind: str = "rule", options: str = "") -> str:
         self._rules.append(f"{(name := f'{kind}_{len(self._rules)}')}{options}: {body}")
@@ -64,7 +68,14 @@ class Grammar:
         return self.rule(f"{pattern} {self.literal(marker)}", options=lazy)
 
     def schema(self, schema: Any) -> str:
-        return self.rule(f"%json {self._counted(checked_schema(schema) | _JSON_STYLE)}")
+        schema = checked_schema(schema)
+        self._counted(schema)
+        source = _quoted(enforceable(schema) | _JSON_STYLE)
+        if beginning := find_dead_end(source):
+            raise ConfigError(
+                f"This schema cannot be enforced: it allows {beginning[-80:]!r}, and nothing after that."
+            )
+        return self.rule(f"%json {source}")
 
     def form(self, form: StructuredOutputsParams) -> str:
         from llguidance import regex_to_lark
@@ -95,7 +106,8 @@ class Grammar:
 class Compiler:
     """Compiles grammars for one model's vocabulary, and keeps the latest. Threads may share one."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, *, timed: bool) -> None:
+        self._timed = timed
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(64)(self._compile)
@@ -103,13 +115,16 @@ class Compiler:
     def grammar(self) -> Grammar:
         return Grammar(self._special)
 
-    def constraints(self, params: SamplingParams, ends: Sequence[int]) -> Callable[[], "Matcher | None"]:
-        """Makes the constraint of each completion, given the model's end tokens."""
-        if not isinstance(written := params.structured_outputs, Written):
+    def check(self, source: str) -> None:
+        self._compiled(source)
+
+    def constraints(self, source: str | None, ends: Iterable[int]) -> Callable[[], "Matcher | None"]:
+        """Makes the constraint of each of a submission's completions."""
+        if source is None:
             return lambda: None
-        compiled = self._compiled(written.grammar)
-        ends = [*(params.stop_token_ids or ()), *(() if params.ignore_eos else ends)]
-        return functools.partial(Matcher, compiled, self._mask, self._bits(ends))
+        # The limits on a schema bound the time of its masks. A Lark grammar can be ambiguous without bound.
+        mask = _Meter(self._mask) if self._timed and _OWN_GRAMMAR in source else self._mask
+        return functools.partial(Matcher, self._compiled(source), mask, self._bits(ends))
 
     def _special(self, text: str) -> int | None:
         token = self._tokenizer.special_id(text)
@@ -141,27 +156,20 @@ class Compiler:
         """The tokens that both the model and its tokenizer have."""
         return self._bits(range(self._vocabulary.eos_token))
 
-    def _bits(self, tokens: Sequence[int]) -> np.ndarray:
+    def _bits(self, tokens: Iterable[int]) -> np.ndarray:
         flags = np.zeros(-(-self._vocab_size // 32) * 32, bool)
         flags[[token for token in tokens if token < self._vocab_size]] = True
         return np.packbits(flags, bitorder="little").view(np.uint32)
 
     def _mask(self, matcher: Any) -> np.ndarray:
         """The tokens that carry the text on."""
-        vocabulary, known = self._vocabulary, self._known
-        if matcher.compute_ff_bytes()[:1] == b"<" and any(
-            map(vocabulary.is_special_token, matcher.compute_ff_tokens()[:1])
-        ):
-            # Where fixed text spells a special token, llguidance forces that token and then refuses it.
-            return self._bits(vocabulary.greedy_tokenize("<"))
+        known = self._known
         return np.frombuffer(matcher.compute_bitmask(), np.uint32)[: len(known)] & known
 
     def _compile(self, source: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
-        matcher = LLMatcher(
-            self._vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
+        matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=LLParserLimits(**PARSER_LIMITS))
         first = self._mask(matcher)
         problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
         if problem and not problem.startswith("NoExtension"):
@@ -169,6 +177,26 @@ class Compiler:
         if not first.any():
             raise ConfigError("This structured output allows no text at all.")
         return matcher
+
+
+class _Meter:
+    """Computes masks until they have taken more time than other requests should wait for."""
+
+    def __init__(self, mask: Callable[[Any], np.ndarray]) -> None:
+        self._mask = mask
+        self._seconds_left = BURST_SECONDS
+
+    def __call__(self, matcher: Any) -> np.ndarray:
+        if self._seconds_left < 0:
+            raise ConfigError(
+                f"This grammar takes more than {MASK_SECONDS * 1000:g} ms a token. Make it less ambiguous."
+            )
+        start = time.thread_time()
+        mask = self._mask(matcher)
+        self._seconds_left = (
+            min(BURST_SECONDS, self._seconds_left + MASK_SECONDS) - time.thread_time() + start
+        )
+        return mask
 
 
 class Matcher:
@@ -205,36 +233,6 @@ class Matcher:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise ConfigError(f"The structured output could not go on: {_cause(self._matcher.get_error())}")
-
-
-def checked_schema(schema: Any) -> dict[str, Any]:
-    if isinstance(schema, str):
-        try:
-            schema = json.loads(schema.removeprefix("\ufeff"))
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"The schema is not JSON: {error}") from None
-    if not isinstance(schema, Mapping):
-        raise ConfigError(f"A schema is a dict, JSON text or a Pydantic class, not {type(schema).__name__}.")
-    if "x-guidance" in schema:
-        raise ConfigError("A schema cannot set `x-guidance`.")
-    level: list[Any] = [schema]
-    objects = keys = values = 0
-    for _ in range(MAX_DEPTH):
-        sizes = [_keys(node) for node in level if isinstance(node, Mapping)]
-        objects, keys, values = objects + len(sizes), keys + sum(sizes), values + sum(map(len, level))
-        if objects > MAX_OBJECTS or keys > MAX_KEYS or values > MAX_CHARACTERS:
-            raise ConfigError(
-                f"A schema may have {MAX_OBJECTS} objects, with {MAX_KEYS} keys and `required` names."
-            )
-        inside = (each for node in level for each in (node.values() if isinstance(node, Mapping) else node))
-        level = [each for each in inside if isinstance(each, Mapping | list | tuple)]
-    if level:
-        raise ConfigError(f"A schema may nest objects and lists {MAX_DEPTH} deep.")
-    return dict(schema)
-
-
-def _keys(node: Mapping[str, Any]) -> int:
-    return len(node) + (len(needed) if isinstance(needed := node.get("required"), list | tuple) else 0)
 
 
 def _checked_pattern(name: str, pattern: Any) -> str:

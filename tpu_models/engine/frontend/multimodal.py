@@ -34,28 +34,28 @@ class Attacher:
         marks = map(self.processor.placeholder, self.tokens) if self.processor else ()
         return [token for token in (*self.tokens.values(), *marks) if token is not None]
 
-    def attach(self, prompt: Any, tokens: list[int], most: int) -> tuple[list[int], Attachments | None]:
-        """The prompt's tokens with each placeholder expanded, at most `most` of them."""
+    def attach(self, prompt: Any, tokens: list[int], max_tokens: int) -> tuple[list[int], Attachments | None]:
+        """The prompt's tokens with each placeholder expanded, at most `max_tokens` of them."""
         given = prompt if isinstance(prompt, Mapping) else {}
         sources, options = self.sources(given.get("multi_modal_data")), given.get("mm_processor_kwargs") or {}
         if self.processor is None:
             return tokens, None
         if not isinstance(options, Mapping):
             raise InputError(f"`mm_processor_kwargs` must be a dict, not {options!r:.80}.")
-        items, room, options = list["Item"](), most, {**self.processor.options, **options}
+        items, capacity, options = list["Item"](), max_tokens, {**self.processor.options, **options}
         for kind in self.tokens:
             own = []
             for number, source in enumerate(sources.get(kind, ()), 1):
                 try:
-                    own.append(item := self.processor.read(kind, source, options, room))
+                    own.append(item := self.processor.read(kind, source, options, capacity))
                 except InputError as error:
                     raise InputError(f"{kind.capitalize()} {number}: {error}") from None
-                room -= item.rows * len(item.pieces)
+                capacity -= item.rows * len(item.pieces)
             tokens, items = _expanded(self.processor, kind, tokens, own), items + own
-        if len(tokens) > most:
+        if len(tokens) > max_tokens:
             raise InputError(
                 f"The prompt is too long: with its images it has {len(tokens)} tokens, and `max_model_len` "
-                f"leaves room for {most}."
+                f"leaves room for {max_tokens}."
             )
         if not items:
             return tokens, None

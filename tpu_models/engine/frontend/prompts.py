@@ -11,6 +11,7 @@ from weight_mapping.errors import InputError
 Prompt = str | Mapping[str, Any] | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "add_special_tokens"}
 _MEDIA_PARTS = ("image_url", "image", "image_pil", "video_url", "video")
 
 
@@ -33,7 +34,7 @@ def split_prompt(prompt: Any) -> tuple[str | None, Any]:
     if not isinstance(prompt, Mapping):
         return None, prompt
     text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
-    known = set(prompt) <= {"prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs"}
+    known = set(prompt) <= _PROMPT_KEYS
     if not known or not (isinstance(text, str) or (text is None and tokens is not None)):
         raise InputError(
             f"A prompt's dict needs a string `prompt` or `prompt_token_ids`; it has {list(prompt)}."
@@ -41,7 +42,7 @@ def split_prompt(prompt: Any) -> tuple[str | None, Any]:
     return text, tokens
 
 
-def checked_tokens(tokens: Any, vocab_size: int, most: int) -> list[int]:
+def checked_tokens(tokens: Any, vocab_size: int, max_tokens: int) -> list[int]:
     try:
         ids = np.asarray(tokens)
     except ValueError:
@@ -50,9 +51,10 @@ def checked_tokens(tokens: Any, vocab_size: int, most: int) -> list[int]:
         raise InputError("The prompt is empty.")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise InputError(f"A prompt is a string or a flat list of integer token ids, not {tokens!r:.80}.")
-    if len(ids) > most:
+    if len(ids) > max_tokens:
         raise InputError(
-            f"The prompt is too long: it has {len(ids)} tokens, and `max_model_len` leaves room for {most}."
+            f"The prompt is too long: it has {len(ids)} tokens, and `max_model_len` "
+            f"leaves room for {max_tokens}."
         )
     if (wrong := ids[(ids < 0) | (ids >= vocab_size)]).size:
         raise InputError(f"Token id {wrong[0]} is outside the vocabulary, 0 to {vocab_size - 1}.")

@@ -2,18 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from tpu_models.checkpoints.tokenizer import has_tokenizer, tokenizer_in
 from tpu_models.engine.frontend.detokenizer import Pieces
+from tpu_models.engine.frontend.spelling import Spellings
 from weight_mapping.errors import InputError
 from weight_mapping.files import read_json
 
-_CHARACTERS_PER_TOKEN = 128
-"""A text with more than this for each token of the context is refused without being tokenized."""
+_SLICE = 2**16
+"""Characters. Tokenizing takes about 170 bytes of memory for each, so longer texts are handled with care."""
+_TOKENS_PER_CUT = 16
+"""More than cutting a text in two can add."""
 _PROBE = "Is this shown?"
 
 
@@ -22,7 +26,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path | None) -> None:
         self.exists = folder is not None and has_tokenizer(folder)
-        self.spell, self.decoder = functools.cache(self._spell), functools.cache(self._decoder)
+        self.decoder = functools.cache(self._decoder)
+        self._long_text = threading.Lock()
         self._wants_parts = functools.lru_cache(16)(self._probe)
         if folder and self.exists:
             pool = ThreadPoolExecutor(1)
@@ -37,25 +42,53 @@ class Tokenizer:
     @functools.cached_property
     def loaded(self) -> Any:
         """The tokenizer of transformers."""
+        self.require()
+        return self._loading.result()
+
+    @functools.cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(self.loaded if self.exists else None)
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The text of the tokens that `skip_special_tokens` leaves out."""
+        decode = self.decoder(True)
+        return {
+            token: added.content
+            for token, added in self.loaded.added_tokens_decoder.items()
+            if not decode([token]) and added.special
+        }
+
+    def spell(self, token: int) -> str | None:
+        return self.spellings[token].text if self.exists else None
+
+    def context(self, prompt: Sequence[int]) -> list[int]:
+        """What to decode before a completion in place of its prompt, which may end inside a character."""
+        return [] if all(token in self.special_tokens for token in reversed(prompt)) else self._word
+
+    def require(self) -> None:
         if not self.exists:
             raise InputError(
                 "This model has no tokenizer (tokenizer.json), so it cannot take or match text. "
                 "Give prompts as {'prompt_token_ids': [...]}, or pass `tokenizer=`."
             )
-        return self._loading.result()
 
-    def encode(self, text: str, most: int, *, special: bool = True) -> list[int]:
+    def encode(self, text: str, max_tokens: int, *, special: bool = True) -> list[int]:
         if not text:
             raise InputError("The prompt is empty.")
-        if len(text) > _CHARACTERS_PER_TOKEN * most:
+        if len(text) > min(128 * max_tokens, max(16 * max_tokens, 2**20)):
             raise InputError(
-                f"The prompt is too long: {len(text)} characters, where `max_model_len` allows {most} tokens."
+                f"The prompt is too long: {len(text)} characters, "
+                f"where `max_model_len` allows {max_tokens} tokens."
             )
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The prompt is not valid Unicode at character {error.start}.") from None
-        tokens = self.loaded.encode(text, add_special_tokens=special, verbose=False)
+        with self._long_text if len(text) > _SLICE else contextlib.nullcontext():
+            if len(text) > max(_SLICE, max_tokens):
+                self._check_length(text, max_tokens)
+            tokens = self.loaded.encode(text, add_special_tokens=special, verbose=False)
         # Text that a template has written may begin with BOS already.
         return tokens[1:] if special and tokens[:2] == [self.loaded.bos_token_id] * 2 else tokens
 
@@ -98,6 +131,21 @@ class Tokenizer:
         return text
 
     @functools.cached_property
+    def _word(self) -> list[int]:
+        return self.loaded.encode("a", add_special_tokens=False)
+
+    def _check_length(self, text: str, max_tokens: int) -> None:
+        """Count in slices, so that refusing a text costs no more than taking the longest that fits."""
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            part = text[start : start + _SLICE]
+            count += len(self.loaded.encode(part, add_special_tokens=False, verbose=False)) - _TOKENS_PER_CUT
+            if count > max_tokens:
+                raise InputError(
+                    f"The prompt is too long: it has more tokens than the {max_tokens} of `max_model_len`."
+                )
+
+    @functools.cached_property
     def _added(self) -> dict[str, int]:
         return self.loaded.get_added_vocab()
 
@@ -119,9 +167,6 @@ class Tokenizer:
         fast = getattr(self.loaded, "backend_tokenizer", self.loaded)
         decode = functools.partial(fast.decode, skip_special_tokens=skip_special_tokens)
         return Pieces(decode) if type(getattr(fast, "decoder", None)).__name__ == "ByteLevel" else decode
-
-    def _spell(self, token: int) -> str | None:
-        return self.decoder(False)([token]) if self.exists else None
 
 
 def _as_parts(content: Any) -> Any:

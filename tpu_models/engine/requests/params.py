@@ -23,11 +23,11 @@ class _UnsetInt(int):
 
 _ONE, _ZERO, _OFF, _SIXTEEN = _UnsetFloat(1), _UnsetFloat(0), _UnsetInt(0), _UnsetInt(16)
 
-# field: (kind, least, most)
+# field: (kind, minimum, maximum)
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (Integral, 1, MAX_N),
     "temperature": (Real, 0, math.inf),
-    "top_p": (Real, math.ulp(0), 1),
+    "top_p": (Real, 0, 1),
     "top_k": (Integral, -1, math.inf),
     "min_p": (Real, 0, 1),
     "seed": (Integral, -(2**63), 2**64 - 1),
@@ -77,6 +77,7 @@ class SamplingParams:
     temperature: float = _ONE
     """0 is greedy."""
     top_p: float = _ONE
+    """0 keeps only the likeliest token."""
     top_k: int = _OFF
     """0 or -1 keeps every token."""
     min_p: float = _ZERO
@@ -125,32 +126,33 @@ class SamplingParams:
                 raise ConfigError(f"`structured_outputs` takes one of {', '.join(names)}, not {form!r:.80}.")
             self.structured_outputs = StructuredOutputsParams(**form)
 
-    def _resolved(self, defaults: Mapping[str, Any], vocab_size: int) -> "SamplingParams":
-        """A checked copy, with a model's defaults where the user gave nothing."""
-        taken = {
-            name: value
-            for name, value in defaults.items()
-            if isinstance(getattr(self, name), _UnsetFloat | _UnsetInt)
-        }
-        if isinstance(self.max_tokens, _UnsetInt):
-            least = taken.get("min_tokens", self.min_tokens)
-            taken["max_tokens"] = max(taken.get("max_tokens", self.max_tokens), least)
-        elif "min_tokens" in taken and self.max_tokens is not None:
-            taken["min_tokens"] = min(taken["min_tokens"], self.max_tokens)
-        params = replace(self, **taken)
-        for name in ("stop_token_ids", "logit_bias"):
-            for token in getattr(params, name):
-                check_number(name, token, Integral, 0, vocab_size - 1)
-        return params
+
+def with_defaults(params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int) -> SamplingParams:
+    """A checked copy, with a model's defaults where the user gave nothing."""
+    taken = {
+        name: value
+        for name, value in defaults.items()
+        if isinstance(getattr(params, name), _UnsetFloat | _UnsetInt)
+    }
+    if isinstance(params.max_tokens, _UnsetInt):
+        min_tokens = taken.get("min_tokens", params.min_tokens)
+        taken["max_tokens"] = max(taken.get("max_tokens", params.max_tokens), min_tokens)
+    elif "min_tokens" in taken and params.max_tokens is not None:
+        taken["min_tokens"] = min(taken["min_tokens"], params.max_tokens)
+    params = replace(params, **taken)
+    for name in ("stop_token_ids", "logit_bias"):
+        for token in getattr(params, name):
+            check_number(name, token, Integral, 0, vocab_size - 1)
+    return params
 
 
-def check_number(name: str, value: Any, kind: type, least: float, most: float = math.inf) -> None:
+def check_number(name: str, value: Any, kind: type, minimum: float, maximum: float = math.inf) -> None:
     if isinstance(value, kind) and not isinstance(value, bool):
         number: Any = value
-        if least <= number <= most and number != math.inf:
+        if minimum <= number <= maximum and number != math.inf:
             return
-    low = "above 0" if least == math.ulp(0) else f"at least {least}"
-    wanted = f"{'a whole' if kind is Integral else 'a'} number, {low}" + f" and at most {most}" * (
-        most < math.inf
+    low = "above 0" if minimum == math.ulp(0) else f"at least {minimum}"
+    wanted = f"{'a whole' if kind is Integral else 'a'} number, {low}" + f" and at most {maximum}" * (
+        maximum < math.inf
     )
     raise ConfigError(f"`{name}` must be {wanted}, not {value!r:.80}.")

@@ -43,14 +43,14 @@ class Layout:
         group_specs, pool_specs = (tuple(spec for _, spec in found.values()) for found in (groups, pools))
         return cls(group_specs, pool_specs, tuple(places))
 
-    def most_pages(self, length: int, page_size: int, chunk: int) -> int:
+    def max_pages(self, length: int, page_size: int, chunk: int) -> int:
         """The most that a sequence of this length ever holds, when it grows by `chunk` tokens a step."""
         spans = (spec.reach.span(length) - 1 + chunk for spec in self.groups)
         return sum(min(-(-length // page_size), -(-span // page_size) + 1) for span in spans)
 
     def longest(self, pages: int, page_size: int, chunk: int, limit: int) -> int:
         """The longest sequence, up to `limit`, that so many pages can serve."""
-        return bisect_right(range(1, limit + 1), pages, key=lambda n: self.most_pages(n, page_size, chunk))
+        return bisect_right(range(1, limit + 1), pages, key=lambda n: self.max_pages(n, page_size, chunk))
 
 
 class PagePool:
@@ -116,7 +116,7 @@ class _Holding:
 
 
 class PageTables:
-    """One table per group and slot, over one pool. Slot -1 stays empty, for padding.
+    """One table per group and slot, over one pool. The last row stays empty, for padding.
 
     `lookahead` is for a draft model that shares the tables. It writes up to that many positions beyond a
     step, and what it writes at a position depends on the token after it.
@@ -137,22 +137,38 @@ class PageTables:
         self.tables = np.zeros((len(layout.groups), slots + 1, -(-max_length // size)), np.int32)
         self._max_length, self._lookahead, self._peek = max_length, lookahead, min(lookahead, 1)
         self._held: dict[int, _Holding] = {}
+        self._changed: list[tuple[int, int, int]] = []
+        """A slot, and the columns from a first to an end."""
 
-    def most_for(self, length: int, chunk: int) -> int:
+    def take_changes(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The flat indices and the values of the entries that have been written since the last call."""
+        if not self._changed:
+            return None
+        groups, slots, width = self.tables.shape
+        runs = [
+            np.arange(slot * width + first, slot * width + end) for slot, first, end in set(self._changed)
+        ]
+        self._changed = []
+        indices = (np.arange(groups)[:, None] * slots * width + np.concatenate(runs)).ravel()
+        return indices, self.tables.ravel()[indices]
+
+    def max_pages(self, length: int, chunk: int) -> int:
         length = min(length + self._lookahead, self._max_length)
-        return self.layout.most_pages(length, self.size, chunk + self._lookahead)
+        return self.layout.max_pages(length, self.size, chunk + self._lookahead)
 
-    def named(self, request: Request) -> int:
+    def hashable_length(self, request: Request) -> int:
         """How many positions have contents that the request's tokens so far decide."""
         return len(request.tokens) - self._peek
 
     def hashes(self, request: Request, end: int) -> list[bytes]:
         """One for each full page before `end`, at least. They are chained, so each names a whole prefix."""
-        hashes, root = request.hashes, request.adapter.key if request.adapter else bytes(32)
+        hashes = request.hashes
+        root = request.submission.cache_key
+        attachments = request.submission.attachments
         for page in range(len(hashes), end // self.size if self.caching else 0):
             first, last = page * self.size, (page + 1) * self.size + self._peek
             tokens = array("i", request.tokens[first:last])
-            seen = request.attachments.identity(first, last) if request.attachments else b""
+            seen = attachments.identity(first, last) if attachments else b""
             hashes.append(hashlib.sha256((hashes[-1] if hashes else root) + tokens.tobytes() + seen).digest())
         return hashes
 
@@ -171,10 +187,11 @@ class PageTables:
         """Take hold of the cached pages that lead to `request.computed`, and say how many they are."""
         end, firsts = request.computed // self.size, self._firsts(request.computed)
         self._held[request.slot] = _Holding(firsts, end, end)
-        request.room = request.due = 0
+        request.capacity = request.next_page_event = 0
         for group, first in enumerate(firsts):
             found = (self.pool.find((group, name)) for name in request.hashes[first:end])
             self.tables[group, request.slot, first:end] = [self.pool.share(page) for page in found if page]
+        self._changed.append((request.slot, min(firsts), end))
         return sum(end - first for first in firsts)
 
     def grow(self, request: Request, length: int) -> bool:
@@ -185,13 +202,17 @@ class PageTables:
                 return False
             for table in self.tables:
                 table[request.slot, held.end : end] = [self.pool.take() for _ in range(held.end, end)]
+            self._changed.append((request.slot, held.end, end))
             held.end = end
-        request.room = held.end * self.size - self._lookahead
+        request.capacity = held.end * self.size - self._lookahead
         return True
 
     def advance(self, request: Request) -> None:
         """After a step: publish the pages that are now full, and release those that are out of reach."""
-        held, full = self._held[request.slot], min(request.computed, self.named(request)) // self.size
+        held, full = (
+            self._held[request.slot],
+            min(request.computed, self.hashable_length(request)) // self.size,
+        )
         if self.caching and full > held.published:
             names = self.hashes(request, full * self.size)[held.published : full]
             for group, pages in enumerate(self.tables[:, request.slot, held.published : full].tolist()):
@@ -202,14 +223,16 @@ class PageTables:
         for group, first in enumerate(self._firsts(request.computed)):
             if first > held.firsts[group]:
                 self._release(self.tables[group, request.slot, held.firsts[group] : first])
+                self._changed.append((request.slot, held.firsts[group], first))
                 held.firsts[group] = first
-        request.due = (full + 1) * self.size
-        if self._firsts(request.due) != held.firsts:
-            ahead = range(request.computed, request.due)
-            request.due = ahead.start + bisect_right(ahead, held.firsts, key=self._firsts)
+        request.next_page_event = (full + 1) * self.size
+        if self._firsts(request.next_page_event) != held.firsts:
+            ahead = range(request.computed, request.next_page_event)
+            request.next_page_event = ahead.start + bisect_right(ahead, held.firsts, key=self._firsts)
 
     def close(self, request: Request) -> None:
         held = self._held.pop(request.slot)
+        self._changed.append((request.slot, min(held.firsts), held.end))
         # Last pages first, so that eviction shortens a prefix from its end.
         self._release(self.tables[:, request.slot, min(held.firsts) : held.end].T[::-1])
 

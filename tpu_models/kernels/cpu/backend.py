@@ -13,6 +13,7 @@ from tpu_models.cache import CacheSpec, Chunked, Full, Latent, Sliding
 from tpu_models.kernels.base import Backend, Kernel, Packed, Pages, Ragged, Tuned, notice
 from tpu_models.kernels.cpu import library, packing
 from tpu_models.kernels.cpu.arena import Arena
+from tpu_models.kernels.policy import Policy
 from tpu_models.kernels.xla import XlaBackend
 from weight_mapping.errors import ConfigError
 
@@ -37,7 +38,7 @@ class CpuBackend(Backend):
     """
 
     name = "cpu"
-    packs = skips_padding = True
+    packs = True
     activation_dtype = "float32"
 
     def __init__(self, isa: str | None = None, *, exact: bool = False) -> None:
@@ -58,6 +59,14 @@ class CpuBackend(Backend):
         other = type(self)(self.isa, exact=self._exact)
         other.failed = failed
         return other
+
+    @property
+    def policy(self) -> Policy:
+        """With many rows the kernels need every core, and lose more to the host's work than overlap saves.
+        A draft only guesses, and its time is that of reading its weights."""
+        return dataclasses.replace(
+            super().policy, skips_padding=True, max_overlapped_rows=8, draft_quantization="int8"
+        )
 
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
         if Kernel.multiplying(weight) in self.failed:

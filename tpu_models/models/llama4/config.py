@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
+from tpu_models.fields import Count, Positive, Size, read
 from tpu_models.layers import DecoderConfig
-from tpu_models.layers.fields import Count, Positive, Size, read
 from tpu_models.layers.rope import Rope, read_axial_rope
 
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from einops import rearrange
 
-from tpu_models.layers.fields import Positive
+from tpu_models.fields import Positive
 from tpu_models.media.images import read_image
 from tpu_models.media.processor import (
     Item,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from tpu_models.fields import Count, Positive, Size, section
 from tpu_models.layers import (
     Attention,
     Block,
@@ -21,7 +22,6 @@ from tpu_models.layers import (
     Reach,
     Router,
 )
-from tpu_models.layers.fields import Count, Positive, Size, section
 from tpu_models.layers.norm import unit_rms
 from tpu_models.models.architecture import ATTENTION, DECODER, Architecture, Rules
 from tpu_models.models.llama4.config import TowerConfig

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from einops import rearrange
 
-from tpu_models.layers.fields import Positive, Size, section
+from tpu_models.fields import Positive, Size, section
 from tpu_models.layers.vision.grids import Run, rotary_positions
 from tpu_models.media.images import read_image
 from tpu_models.media.processor import (

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_models.fields import Count, Positive, section
 from tpu_models.layers import Attention, Block, CausalLM, GatedMLP, Init
-from tpu_models.layers.fields import Count, Positive, section
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.rope import rope_settings, rotate
 from tpu_models.layers.vision.grids import Run, rotary_positions

@@ -1,17 +1,23 @@
 """Request bodies. What is not listed is refused; a `Literal` holds a field to what is supported."""
 
 import json
+from itertools import chain
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
 
 from tpu_models.server.errors import ApiError
 
 MAX_VALUES = 2**20
+MAX_DEPTH = 200
 MAX_N = 128
 MAX_SEQUENCES = 1024
 MAX_LOGPROBS = 20
+MAX_ITEMS = 2**14
+"""Of a conversation's messages, a message's parts, or the keys of an object."""
+MAX_PROMPT_TOKENS = 2**21
+MAX_REPLY_ENTRIES = 2**23
+"""Tokens and log-probabilities. Scoring 256 prompts of 8,192 tokens with `logprobs: 1` fits."""
 
 T = TypeVar("T")
 Several = Annotated[list[T], Field(min_length=1, fail_fast=True)]
@@ -28,8 +34,13 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+    def _without_nulls(cls, given: Any) -> Any:
+        """Sizes are checked first, since pydantic would describe each of a million wrong keys."""
+        if not isinstance(given, dict):
+            return given
+        if any(isinstance(each, dict) and len(each) > MAX_ITEMS for each in chain([given], given.values())):
+            raise ApiError(f"An object may have {MAX_ITEMS:,} keys.", code="invalid_value")
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class Body(Fields):
@@ -41,22 +52,27 @@ class Body(Fields):
         if len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
             raise ApiError(f"The body is past the limit of {MAX_VALUES:,} commas and opening brackets.", 413)
         try:
-            given = from_json(data.decode(json.detect_encoding(data)), allow_inf_nan=False)
-        except ValueError as error:
+            given = json.loads(data, parse_constant=_refuse_constant)
+        except (ValueError, RecursionError) as error:
             raise ApiError(f"The body is not valid JSON: {error}.") from None
         if not isinstance(given, dict):
             raise ApiError("The body must be a JSON object.")
+        _check_depth(given)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             raise _refusal(error, given) from None
 
 
-class Text(Fields):
+class History(Fields):
+    """Part of a conversation. Clients keep keys of their own there, such as `id`, and send them back."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class Text(History):
     type: Literal["text"]
     text: str
-    cache_control: Any = None
-    prompt_cache_breakpoint: Any = None
 
 
 class Link(Fields):
@@ -64,13 +80,17 @@ class Link(Fields):
     detail: Literal["auto", "high"] = "auto"
 
 
-class Image(Fields):
-    type: Literal["image_url"]
-    image_url: Link | str
+class Medium(Fields):
+    cache_control: Any = None
     prompt_cache_breakpoint: Any = None
 
 
-class Video(Fields):
+class Image(Medium):
+    type: Literal["image_url"]
+    image_url: Link | str
+
+
+class Video(Medium):
     type: Literal["video_url"]
     video_url: Link | str
 
@@ -78,18 +98,21 @@ class Video(Fields):
 Part = Annotated[Text | Image | Video, Field(discriminator="type")]
 
 
-class Message(Fields):
+class Message(History):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Listed[Part] | None = None
+    content: str | Annotated[Listed[Part], Field(max_length=MAX_ITEMS)] | None = None
     name: str | None = None
     tool_calls: Listed[Object] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    # Clients send these back as they got them.
-    annotations: Any = Field(default=None, exclude=True)
-    parsed: Any = Field(default=None, exclude=True)
+    # These would be part of the conversation, so they must not be ignored.
+    function_call: None = None
+    audio: None = None
     refusal: Literal[""] = Field(default="", exclude=True)
+
+
+Messages = Annotated[Several[Message], Field(max_length=MAX_ITEMS)]
 
 
 class Tool(Fields):
@@ -130,7 +153,7 @@ class Sampling(Fields):
     stop_token_ids: Annotated[Listed[int], Field(max_length=1024)] = []
     ignore_eos: bool = False
     prompt_logprobs: Top | None = None
-    logit_bias: Annotated[dict[str, Bias], Field(max_length=2**14)] = {}
+    logit_bias: dict[str, Bias] = {}
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
@@ -181,7 +204,7 @@ class Templated(Fields):
 
 
 class Chat(Generation, Templated):
-    messages: Several[Message]
+    messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Top = 0
@@ -197,7 +220,7 @@ class Chat(Generation, Templated):
 
 class Tokenize(Body, Templated):
     prompt: str | None = None
-    messages: Several[Message] | None = None
+    messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
@@ -207,12 +230,25 @@ class Detokenize(Body):
 
 
 class Moderation(Body):
-    input: str | Several[str] | Several[Part] | Several[Message]
+    input: str | Several[str] | Several[Part] | Messages
     categories: dict[str, str] | Several[str] | None = None
 
 
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
+
+
+def _check_depth(given: Object) -> None:
+    level: list[Any] = [given]
+    for _ in range(MAX_DEPTH):
+        inside = chain.from_iterable(node.values() if isinstance(node, dict) else node for node in level)
+        if not (level := [each for each in inside if isinstance(each, (dict, list))]):
+            return
+    raise ApiError(f"The body may nest objects and lists {MAX_DEPTH} deep.")
+
+
 def _refusal(error: ValidationError, given: Object) -> ApiError:
-    """Of a union's complaints, the one that got furthest into the body."""
+    """Of a union's complaints, the one that got furthest into the body, and then one not about a type."""
 
     def path(entry: Any) -> list[str | int]:
         steps, value, is_missing = [], given, entry["type"] == "missing"
@@ -222,9 +258,12 @@ def _refusal(error: ValidationError, given: Object) -> ApiError:
                 value = value[step]
         return [*steps, entry["loc"][-1]] if is_missing else steps
 
-    entry = max(error.errors(include_url=False)[:100], key=lambda entry: len(path(entry)))
+    entry = max(
+        error.errors(include_url=False)[:100],
+        key=lambda entry: (len(path(entry)), not entry["type"].endswith("_type")),
+    )
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path(entry))[1:]
-    if entry["type"] == "extra_forbidden":
+    if entry["type"] in ("extra_forbidden", "none_required"):
         return ApiError(f"`{param}` is not supported.", param=param, code="unsupported_parameter")
     if entry["type"] == "missing":
         return ApiError(f"`{param}` is required.", param=param, code="missing_required_parameter")

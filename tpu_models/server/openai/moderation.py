@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tpu_models.engine.moderation import Moderation
+from tpu_models.engine.frontend.moderation import Moderation
 from tpu_models.server.errors import ApiError
 from tpu_models.server.openai import bodies
 from tpu_models.server.openai.bodies import MAX_SEQUENCES, Object

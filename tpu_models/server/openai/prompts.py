@@ -1,17 +1,17 @@
-"""From a checked body to the engine's requests. It tokenizes and compiles, so it runs on a thread."""
+"""From a checked body to submissions. It tokenizes and compiles, so it runs on a thread."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+from tpu_models.engine.frontend.frontend import Frontend
 from tpu_models.engine.frontend.prompts import checked_tokens
-from tpu_models.engine.llm import LLM
 from tpu_models.engine.requests.params import SamplingParams
-from tpu_models.engine.requests.request import Request
+from tpu_models.engine.requests.submission import Submission
 from tpu_models.server.errors import ApiError
 from tpu_models.server.openai import bodies
-from tpu_models.server.openai.bodies import MAX_SEQUENCES, Object
-
-Families = list[list[Request]]
+from tpu_models.server.openai.bodies import MAX_PROMPT_TOKENS, MAX_REPLY_ENTRIES, MAX_SEQUENCES, Object
 
 
 def prompts_of(body: bodies.Completion) -> list[Any]:
@@ -22,60 +22,63 @@ def prompts_of(body: bodies.Completion) -> list[Any]:
     return prompts
 
 
-def for_completion(llm: LLM, body: bodies.Completion) -> Families:
+def for_completion(frontend: Frontend, body: bodies.Completion) -> list[Submission]:
     scores = body.logprobs if body.echo and body.logprobs is not None else body.prompt_logprobs
-    params, prompts = _params(body, logprobs=body.logprobs, prompt_logprobs=scores), prompts_of(body)
+    params = _params(body, logprobs=body.logprobs, prompt_logprobs=scores)
+    prompts = prompts_of(body)
     if not body.add_special_tokens and isinstance(prompts[0], str):
-        prompts = [
-            llm._intake.tokenizer.encode(prompt, llm.max_model_len, special=False) for prompt in prompts
-        ]
-    return [_fitting(llm, body, llm._intake.requests(prompt, params)) for prompt in prompts]
+        prompts = [{"prompt": prompt, "add_special_tokens": False} for prompt in prompts]
+    return _within_limits(frontend, body, frontend.prepare_each(prompts, params))
 
 
-def echoes(llm: LLM, body: bodies.Completion) -> list[str]:
+def echoes(frontend: Frontend, body: bodies.Completion) -> list[str]:
     """A model without a tokenizer has no text to give back."""
-    decode = llm._intake.tokenizer.decoder(False) if llm._intake.tokenizer.exists else lambda _: ""
+    decode = frontend.tokenizer.decoder(False) if frontend.tokenizer.exists else lambda _: ""
     return [prompt if isinstance(prompt, str) else decode(prompt) for prompt in prompts_of(body)]
 
 
-def for_chat(llm: LLM, body: bodies.Chat, messages: list[Object]) -> Families:
+def for_chat(frontend: Frontend, body: bodies.Chat, messages: list[Object]) -> list[Submission]:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     if body.max_completion_tokens is not None:
         body.max_tokens = body.max_completion_tokens
     if body.max_tokens == 0:
         raise ApiError("`max_tokens` must be at least 1.", param="max_tokens")
-    most = body.max_tokens or llm._intake.defaults.sampling.get("max_tokens")
-    params = _params(body, max_tokens=most, logprobs=body.top_logprobs if body.logprobs else None)
-    choice = {"tool_choice": body.tool_choice, "parallel_tool_calls": body.parallel_tool_calls}
-    return [
-        _fitting(llm, body, llm._intake.chat_requests(messages, params, **choice, **_templating(llm, body)))
-    ]
+    max_tokens = body.max_tokens or frontend.defaults.sampling.get("max_tokens")
+    params = _params(body, max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
+    choice: Object = {"tool_choice": body.tool_choice, "parallel_tool_calls": body.parallel_tool_calls}
+    submission = frontend.prepare_chat(messages, params, **choice, **_templating(frontend, body))
+    return _within_limits(frontend, body, [submission])
 
 
-def tokenize(llm: LLM, body: bodies.Tokenize, messages: list[Object]) -> Object:
-    tokenizer, text = llm._intake.tokenizer, body.prompt
+def tokenize(frontend: Frontend, body: bodies.Tokenize, messages: list[Object]) -> Object:
+    tokenizer, text = frontend.tokenizer, body.prompt
     if (text is None) != bool(messages):
         raise ApiError("Give either `prompt` or `messages`.", param="prompt")
     prompt: Object = {}
     if text is None:
-        prompt = llm._intake.render(messages, **_templating(llm, body))
+        prompt = frontend.render(messages, **_templating(frontend, body))
         text = prompt["prompt"]
     special = not messages if body.add_special_tokens is None else body.add_special_tokens
-    tokens = tokenizer.encode(text, llm.max_model_len, special=special) if text else []
+    tokens = tokenizer.encode(text, frontend.max_length, special=special) if text else []
     if prompt.get("multi_modal_data"):
-        tokens, _ = llm._intake.attacher.attach(prompt, tokens, llm.max_model_len)
+        tokens, _ = frontend.attacher.attach(prompt, tokens, frontend.max_length)
     pieces = tokenizer.loaded.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": tokens, "token_strs": pieces}
+    return {
+        "count": len(tokens),
+        "max_model_len": frontend.max_length,
+        "tokens": tokens,
+        "token_strs": pieces,
+    }
 
 
-def detokenize(llm: LLM, body: bodies.Detokenize) -> Object:
-    tokens = body.tokens and checked_tokens(body.tokens, llm._engine.runner.vocab_size, bodies.MAX_VALUES)
-    return {"prompt": llm._intake.tokenizer.decoder(False)(tokens)}
+def detokenize(frontend: Frontend, body: bodies.Detokenize) -> Object:
+    tokens = body.tokens and checked_tokens(body.tokens, frontend.vocab_size, bodies.MAX_VALUES)
+    return {"prompt": frontend.tokenizer.decoder(False)(tokens)}
 
 
-def template_of(llm: LLM) -> str:
-    return str(llm.get_tokenizer().chat_template)
+def template_of(frontend: Frontend) -> str:
+    return str(frontend.tokenizer.loaded.chat_template)
 
 
 def _params(body: bodies.Generation, **own: Any) -> SamplingParams:
@@ -100,20 +103,56 @@ def _params(body: bodies.Generation, **own: Any) -> SamplingParams:
     return SamplingParams(**given | own)
 
 
-def _fitting(llm: LLM, body: bodies.Generation, requests: list[Request]) -> list[Request]:
-    length, most = requests[0].prompt_length, llm.max_model_len
-    if length + (body.max_tokens or 0) > most:
+def _within_limits(
+    frontend: Frontend, body: bodies.Completion | bodies.Chat, prepared: Iterable[Submission]
+) -> list[Submission]:
+    """Refuses as soon as the prompts so far are past a limit."""
+    submissions = []
+    prompt_tokens = 0
+    for submission in prepared:
+        length = len(submission.tokens)
+        if length + (body.max_tokens or 0) > frontend.max_length:
+            raise ApiError(
+                f"This model's maximum context length is {frontend.max_length} tokens. The prompt has "
+                f"{length}, which leaves room for {frontend.max_length - length}, and `max_tokens` asks for "
+                f"{body.max_tokens}.",
+                param="max_tokens",
+                code="context_length_exceeded",
+            )
+        prompt_tokens += length
+        if prompt_tokens > (limit := max(MAX_PROMPT_TOKENS, frontend.max_length)):
+            raise ApiError(f"A request's prompts may have {limit:,} tokens in all.", param="prompt")
+        submissions.append(submission)
+        max_tokens = _max_tokens_in_reply(body, submission.params, prompt_tokens, len(submissions))
+    if body.max_tokens is not None:
+        max_tokens = body.max_tokens
+    return [
+        replace(each, max_length=min(each.max_length, len(each.tokens) + max_tokens)) for each in submissions
+    ]
+
+
+def _max_tokens_in_reply(
+    body: bodies.Completion | bodies.Chat, params: SamplingParams, prompt_tokens: int, prompts: int
+) -> int:
+    """How many tokens each completion may have, for the reply to stay within `MAX_REPLY_ENTRIES`."""
+    shown = body.echo + body.return_token_ids
+    if params.prompt_logprobs is not None:
+        shown += (1 + params.prompt_logprobs) * (body.echo + (body.prompt_logprobs is not None))
+    # A chat shows its prompt once, and a completion with each choice.
+    entries = MAX_REPLY_ENTRIES - shown * prompt_tokens * (1 if isinstance(body, bodies.Chat) else body.n)
+    per_token = 1 if params.logprobs is None else 1 + params.logprobs
+    max_tokens = entries // (per_token * prompts * body.n)
+    if max_tokens < (1 if body.max_tokens is None else body.max_tokens):
         raise ApiError(
-            f"This model's maximum context length is {most} tokens. The prompt has {length}, which leaves "
-            f"room for {most - length}, and `max_tokens` asks for {body.max_tokens}.",
-            param="max_tokens",
-            code="context_length_exceeded",
+            f"The reply could have more than {MAX_REPLY_ENTRIES:,} tokens and log-probabilities. Ask for "
+            "fewer prompts, choices (`n`), `max_tokens` or `logprobs`.",
+            code="reply_too_large",
         )
-    return requests
+    return max_tokens
 
 
-def _templating(llm: LLM, body: bodies.Templated) -> Object:
-    effort = _effort(llm, body.reasoning_effort) if body.reasoning_effort else {}
+def _templating(frontend: Frontend, body: bodies.Templated) -> Object:
+    effort = _effort(frontend, body.reasoning_effort) if body.reasoning_effort else {}
     return {
         "tools": [tool.model_dump() for tool in body.tools],
         "add_generation_prompt": body.add_generation_prompt,
@@ -122,9 +161,9 @@ def _templating(llm: LLM, body: bodies.Templated) -> Object:
     }
 
 
-def _effort(llm: LLM, effort: str) -> Object:
+def _effort(frontend: Frontend, effort: str) -> Object:
     """As the template's own variable: levels for GPT-OSS, and a switch for Qwen 3 and DeepSeek."""
-    words = set(re.findall(r"\w+", template_of(llm)))
+    words = set(re.findall(r"\w+", template_of(frontend)))
     if "reasoning_effort" in words:
         if effort in ("low", "medium", "high"):
             return {"reasoning_effort": effort}

@@ -1,66 +1,71 @@
 """Generating the target's answers. Its states are recorded on the way, so it never runs twice."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_models.engine.device.batches import Computed
 from tpu_models.engine.llm import LLM
+from tpu_models.engine.requests.handle import Delta, Handle
 from tpu_models.engine.requests.params import SamplingParams
-from tpu_models.engine.requests.request import Request
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.training.drafting.examples import LONGEST
 
 K = TypeVar("K")
 
 
-class Recorder:
-    """Takes over an engine, whose steps then also give the inputs of the layers in `taps`."""
+def answers(
+    llm: LLM, taps: tuple[int, ...], jobs: Iterable[tuple[K, Any, SamplingParams]]
+) -> Iterator[tuple[K, list[int], list[int], np.ndarray]]:
+    """Each prompt and its answer, with their embeddings, the inputs of the `taps` and the final states.
 
-    def __init__(self, llm: LLM, taps: tuple[int, ...]) -> None:
-        self.llm = llm
-        self._states: dict[Request, dict[int, np.ndarray]] = defaultdict(dict)
-        llm._engine.runner.watch((0, *taps), self._record)
+    The states of a prefix that the cache had are absent.
+    """
+    engine = llm.engine
+    engine.set_taps((0, *taps))
+    remaining = iter(jobs)
+    running: dict[Handle, K] = {}
 
-    def answers(
-        self, jobs: Iterable[tuple[K, Any, SamplingParams]]
-    ) -> Iterator[tuple[K, Request, np.ndarray]]:
-        """Each prompt's finished request and its states. Those of a prefix that the cache had are absent."""
-        engine, jobs = self.llm._engine, iter(jobs)
-        room = engine.runner.settings.max_num_seqs * engine.runner.ranks
-        running: dict[Request, K] = {}
-        while True:
-            # Prompts join in groups, which keeps most steps in a small bucket.
-            if len(running) <= room - room // 8:
-                for key, prompt, params in itertools.islice(jobs, room - len(running)):
-                    engine.add(requests := self.llm._intake.requests(prompt, params))
-                    running[requests[0]] = key
-            if not running:
-                return
-            engine.step()
-            for request in [request for request in running if request.finish_reason]:
-                engine.drop([request])
-                request.check()
-                states, last = self._states.pop(request), len(request.tokens) - 2
-                held = list(itertools.takewhile(states.__contains__, range(last, last - LONGEST, -1)))
-                yield running.pop(request), request, np.stack([states[position] for position in held[::-1]])
+    def refill() -> None:
+        """Prompts join in groups, which keeps most steps in a small bucket."""
+        if len(running) <= engine.max_running - engine.max_running // 8:
+            for key, prompt, params in itertools.islice(remaining, engine.max_running - len(running)):
+                running[engine.add(replace(llm.frontend.prepare(prompt, params), readout="states"))] = key
 
-    def _record(self, computed: Computed) -> None:
-        hidden, tapped = np.asarray(computed.hidden), np.asarray(computed.tapped)
-        for row, (request, start, end) in computed.placed:
-            rows = np.concatenate([part[row : row + end - start] for part in (tapped, hidden)], axis=-1)
-            states = rows.astype(jnp.bfloat16).reshape(end - start, -1, hidden.shape[-1])
-            self._states[request].update(enumerate(states, start))
+    refill()
+    try:
+        for deltas in engine.run(running):
+            for delta in deltas:
+                engine.drop([delta.handle])
+                if delta.error is not None:
+                    raise delta.error
+                prompt = delta.handle.submissions[0].tokens
+                answer = delta.output.token_ids
+                yield (
+                    running.pop(delta.handle),
+                    prompt,
+                    answer,
+                    _last_states(delta, len(prompt) + len(answer) - 1),
+                )
+            refill()
+    finally:
+        engine.drop(running)
+
+
+def _last_states(delta: Delta, end: int) -> np.ndarray:
+    """Those of the consecutive positions before `end`."""
+    states = {position: row for start, rows in delta.readouts for position, row in enumerate(rows, start)}
+    held = list(itertools.takewhile(states.__contains__, range(end - 1, end - 1 - LONGEST, -1)))
+    return np.stack([states[position] for position in held[::-1]]).astype(jnp.bfloat16)
 
 
 def target_of(llm: LLM) -> CausalLM:
     """The engine's model, whose weights may be packed."""
-    return llm._engine.runner.model
+    return llm.engine.model
 
 
 def tables(target: CausalLM, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

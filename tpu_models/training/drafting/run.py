@@ -91,9 +91,9 @@ class Run:
             if isinstance(prompt, str) and llm.get_tokenizer().chat_template:
                 prompt = [{"role": "user", "content": prompt}]
             if isinstance(prompt, list):
-                prompt = llm._intake.render(prompt, add_generation_prompt=True)
-            (request,) = llm._intake.requests(prompt, None)
-            if request.attachments:
+                prompt = llm.frontend.render(prompt, add_generation_prompt=True)
+            submission = llm.frontend.prepare(prompt)
+            if submission.attachments:
                 raise InputError("Drafts train on text alone.")
         except InputError as error:
             raise InputError(f"{kind.capitalize()} {number + 1}: {error}") from None
@@ -102,18 +102,18 @@ class Run:
         whole = held_out or number % 4 == 0
         temperature = 0.0 if held_out else self.plan.temperature
         settings = {"max_tokens": self.plan.max_tokens, "temperature": temperature}
-        example = self.folder.example(self.target, request.tokens, settings, whole)
+        example = self.folder.example(self.target, submission.tokens, settings, whole)
         params = SamplingParams(**settings, seed=number, prompt_logprobs=0 if whole else None)  # type: ignore[arg-type]
-        return example, {"prompt_token_ids": request.tokens}, params
+        return example, {"prompt_token_ids": submission.tokens}, params
 
     def _record(self, llm: LLM, config: Eagle3Config, jobs: Sequence[tuple[Example, Any, Any]]) -> None:
         missing = list({job[0]: job for job in jobs if not job[0].path.exists()}.values())
         if not missing:
             return
         self.report(f"Generating {len(missing):,} answers.")
-        answers = recording.Recorder(llm, config.eagle_aux_hidden_state_layer_ids).answers(missing)
-        for done, (example, request, states) in enumerate(answers, 1):
-            self.folder.write(example.path, Example.encode(request.tokens, request.prompt_length, states))
+        answers = recording.answers(llm, config.eagle_aux_hidden_state_layer_ids, missing)
+        for done, (example, prompt, answer, states) in enumerate(answers, 1):
+            self.folder.write(example.path, Example.encode(prompt + answer, len(prompt), states))
             self._progress(f"Answer {done:,} of {len(missing):,}")
 
     def _start(self, config: Eagle3Config, model: Any, examples: Sequence[Example]) -> State:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tpu_models.checkpoints.checkpoint import Opened
 from tpu_models.engine.requests.params import check_number
+from tpu_models.kernels.policy import Policy
 from tpu_models.layers.decoder import CausalLM
 from weight_mapping.errors import ConfigError
 
@@ -18,7 +19,7 @@ _ONLY = {"eagle3": {"model", "revision", "quantization"}, "ngram": {"prompt_look
 class SpeculativeConfig:
     method: str
     num_speculative_tokens: int | None = None
-    """None lets the engine draft as many as pay."""
+    """By default the engine adapts the number to the measured acceptance rate."""
     model: Any = None
     revision: str | None = None
     quantization: Any = "auto"
@@ -43,20 +44,20 @@ class SpeculativeConfig:
         for field in fields(cls):
             if field.name in given and field.name not in _ONLY["eagle3"] | {"method"}:
                 check_number(field.name, given[field.name], Integral, 1, MAX_DRAFTS)
-        least, most = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
-        if least and most and least > most:
+        shortest, longest = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
+        if shortest and longest and shortest > longest:
             raise ConfigError("`prompt_lookup_min` exceeds `prompt_lookup_max`.")
         lookups: dict[str, Any] = {
-            "prompt_lookup_min": min(2, most or 2),
-            "prompt_lookup_max": max(4, least or 4),
+            "prompt_lookup_min": min(2, longest or 2),
+            "prompt_lookup_max": max(4, shortest or 4),
         }
         return cls(**lookups | given)
 
     @property
-    def most(self) -> int:
+    def max_drafts(self) -> int:
         return self.num_speculative_tokens or (4 if self.method == "eagle3" else 7)
 
-    def open_draft(self, target: CausalLM, backend: str) -> Opened | None:
+    def open_draft(self, target: CausalLM, policy: Policy) -> Opened | None:
         """From headers alone, so that a draft that does not fit is refused before the target loads."""
         from tpu_models.checkpoints.formats.eagle3 import open_draft
         from tpu_models.checkpoints.quantized import quantize
@@ -64,8 +65,8 @@ class SpeculativeConfig:
         if self.method != "eagle3":
             return None
         draft, recipe = open_draft(self.model, target, revision=self.revision), self.quantization
-        if recipe == "auto":  # A draft only guesses, and on a CPU its time is that of reading its weights.
-            recipe = "int8" if backend == "cpu" and target.embed_tokens.dtype != "float32" else "none"
+        if recipe == "auto":
+            recipe = "none" if target.embed_tokens.dtype == "float32" else policy.draft_quantization
         if recipe != "none":
             draft.weights = quantize.apply(draft.model, draft.weights, recipe)
         return draft

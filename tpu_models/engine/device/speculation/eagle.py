@@ -16,20 +16,21 @@ from jax.sharding import Mesh
 
 from tpu_models.cache import Full
 from tpu_models.engine.device.batches import Buckets, Computed, Placed, assemble, bucket
-from tpu_models.engine.device.pending_tokens import Latest
+from tpu_models.engine.device.pending_tokens import PendingTokens
 from tpu_models.engine.device.programs import (
-    AWAITED,
+    PENDING,
     Batch,
     abstract_pools,
-    everywhere,
     paged_pass,
+    replicated,
     take_rows,
     without_layers,
 )
 from tpu_models.engine.device.sampling import greedy
 from tpu_models.engine.device.speculation.proposer import Proposer, Tokens
+from tpu_models.engine.device.tables import DeviceTables
 from tpu_models.engine.scheduling.pages import Layout
-from tpu_models.engine.scheduling.scheduler import StepPlan
+from tpu_models.engine.scheduling.plans import StepPlan
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend, Pages
 from tpu_models.layers.decoder import CausalLM
@@ -45,12 +46,12 @@ class DraftPrograms(NamedTuple):
     keep_up: Any
     """The same for the pages alone, which costs a fraction, for steps that draft nothing."""
     chain: Any
-    """From one row of states for each sequence, draft `count` tokens: `[most, rows]`."""
+    """From one row of states for each sequence, draft `count` tokens: `[max_drafts, rows]`."""
 
 
 @functools.lru_cache(maxsize=8)
 def draft_programs(
-    structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None, most: int
+    structure: Any, backend: Backend, layout: Layout, mesh: Mesh | None, max_drafts: int
 ) -> DraftPrograms:
     def step(
         models: Any, pools: list[Pages], batch: Batch, hidden: jax.Array
@@ -85,19 +86,19 @@ def draft_programs(
             states, pools = step(models, pools, moved, states[:, 1])
             return tokens.at[index + 1].set(guess(states)), states, pools
 
-        tokens = jnp.zeros((most, len(states)), jnp.int32).at[0].set(guess(states))
+        tokens = jnp.zeros((max_drafts, len(states)), jnp.int32).at[0].set(guess(states))
         tokens, _, pools = jax.lax.fori_loop(0, count - 1, advance, (tokens, states, pools))
-        return everywhere(tokens, mesh), pools
+        return replicated(tokens, mesh), pools
 
     return DraftPrograms(*(jax.jit(program, donate_argnums=1) for program in (extend, keep_up, chain)))
 
 
 class EagleProposer(Proposer):
     def __init__(
-        self, target: CausalLM, draft: Eagle3, backend: Backend, mesh: Mesh | None, most: int
+        self, target: CausalLM, draft: Eagle3, backend: Backend, mesh: Mesh | None, max_drafts: int
     ) -> None:
         self.taps, self._backend, self._mesh = draft.taps, backend, mesh
-        self._draft, self._most = draft, most
+        self._draft, self._max_drafts = draft, max_drafts
         groups = Layout.of(target.cache_specs).groups
         if not any(spec.reach == Full() for spec in groups):
             groups += (replace(draft.cache_specs[0], reach=Full()),)
@@ -105,12 +106,12 @@ class EagleProposer(Proposer):
         self._layout = Layout(
             groups, draft.cache_specs, tuple((table, n) for n in range(len(draft.cache_specs)))
         )
-        self.follow(target)
+        self.set_model(target)
 
-    def follow(self, target: CausalLM) -> None:
+    def set_model(self, target: CausalLM) -> None:
         self.weights = without_layers(target) + jax.tree.leaves(self._draft)
         structure = jax.tree.structure((target, self._draft))
-        self.programs = draft_programs(structure, self._backend, self._layout, self._mesh, self._most)
+        self.programs = draft_programs(structure, self._backend, self._layout, self._mesh, self._max_drafts)
 
     def layout(self, target: Layout) -> Layout:
         return replace(target, groups=self._layout.groups)
@@ -118,17 +119,23 @@ class EagleProposer(Proposer):
     def abstract_pools(self, count: int, settings: Settings) -> list[Pages]:
         return abstract_pools(self._backend, self._layout, count, settings, self._mesh)
 
-    def start(self, pools: list[Pages], settings: Settings, buckets: Buckets, latest: Latest) -> None:
-        self._pools, self._settings, self._buckets, self._latest = pools, settings, buckets, latest
+    def start(
+        self, pools: list[Pages], settings: Settings, pending: PendingTokens, tables: DeviceTables
+    ) -> None:
+        self._pools = pools
+        self._settings = settings
+        self._buckets = Buckets.of(settings, self._backend)
+        self._pending = pending
+        self._tables = tables
         self._proposed: tuple[Any, Placed, int] = (None, [], 0)
 
     def warmup(self, idle: Sequence[StepPlan], tapped: jax.Array) -> None:
-        size, most = len(tapped) // len(idle), self._settings.max_num_seqs
-        batch, _ = assemble(idle, size, most)
+        size = len(tapped) // len(idle)
+        batch, _ = assemble(idle, size, self._tables)
         self._pools = self.programs.keep_up(self.weights, self._pools, batch, tapped)
         states, self._pools = self.programs.extend(self.weights, self._pools, batch, tapped)
         for rows in self._buckets.tokens:
-            if rows <= bucket(self._buckets.tokens, min(size, most)):
+            if rows <= bucket(self._buckets.tokens, min(size, self._settings.max_num_seqs)):
                 self._chain(idle, rows, states, {}, 1)
 
     def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, count: int) -> Tokens:
@@ -146,8 +153,7 @@ class EagleProposer(Proposer):
         states, self._pools = self.programs.extend(self.weights, self._pools, batch, step.tapped)
         ends = {request: len(request.tokens) + len(sampled[request]) for request in last_rows}
         nexts = [
-            StepPlan([(r, ends[r] - 1, ends[r]) for r, _, _ in plan.work if r in ends], plan.tables)
-            for plan in plans
+            StepPlan([(r, ends[r] - 1, ends[r]) for r, _, _ in plan.work if r in ends]) for plan in plans
         ]
         rows = bucket(self._buckets.tokens, max(plan.size for plan in nexts))
         return self._chain(nexts, rows, states, last_rows, count)
@@ -158,16 +164,18 @@ class EagleProposer(Proposer):
         return {request: guesses[row] for row, (request, _, _) in placed}
 
     def _chain(self, plans: Sequence[StepPlan], size: int, states: Any, last_rows: Any, count: int) -> Tokens:
-        batch, placed = assemble(plans, size, self._settings.max_num_seqs)
+        batch, placed = assemble(plans, size, self._tables)
         rows = np.full(len(batch.tokens), len(states), np.int32)
-        places = np.full((self._most, len(rows)), self._latest.nowhere, np.int32)
+        places = np.full((self._max_drafts, len(rows)), self._pending.size, np.int32)
         for row, (request, _, _) in placed:
             rows[row] = last_rows[request]
-            places[:, row] = self._latest.place(request) + self._latest.slots * np.arange(1, self._most + 1)
+            places[:, row] = self._pending.index(request) + self._pending.slots * np.arange(
+                1, self._max_drafts + 1
+            )
         tokens, self._pools = self.programs.chain(
             self.weights, self._pools, batch, take_rows(states, rows), count
         )
-        self._latest.write(places, tokens)
+        self._pending.write(places, tokens)
         if placed:
             self._proposed = tokens, placed, count
-        return {request: (AWAITED - places[:count, row]).tolist() for row, (request, _, _) in placed}
+        return {request: (PENDING - places[:count, row]).tolist() for row, (request, _, _) in placed}

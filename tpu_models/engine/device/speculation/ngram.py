@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from tpu_models.engine.device.batches import Computed
 from tpu_models.engine.device.speculation.proposer import Proposer, Tokens
 from tpu_models.engine.requests.request import Request
-from tpu_models.engine.scheduling.scheduler import StepPlan
+from tpu_models.engine.scheduling.plans import StepPlan
 
 
 class NgramProposer(Proposer):

@@ -1,4 +1,4 @@
-"""How many tokens to draft: as many as pay, by measured times and acceptance."""
+"""Choosing how many tokens to draft, from measured step times and the acceptance rate."""
 
 from collections import defaultdict, deque
 from statistics import median_low
@@ -26,8 +26,8 @@ class _Times:
 
 
 class Pace:
-    def __init__(self, most: int, fixed: bool) -> None:
-        self.most, self.fixed = most, fixed
+    def __init__(self, max_drafts: int, fixed: bool) -> None:
+        self.max_drafts, self.fixed = max_drafts, fixed
         self._times: defaultdict[int, _Times] = defaultdict(_Times)
         """By the batch's size, in powers of two: spare arithmetic makes drafts cheap only in small ones."""
         self._accepted = self._rejected = 0.0
@@ -35,11 +35,14 @@ class Pace:
 
     def choose(self, batch: int) -> int:
         if self.fixed:
-            return self.most
+            return self.max_drafts
         times = self._times[batch.bit_length()]
         if not times.known(0):
             return 0
-        rate, counts = (self._accepted + 0.5) / (self._accepted + self._rejected + 1), range(self.most + 1)
+        rate, counts = (
+            (self._accepted + 0.5) / (self._accepted + self._rejected + 1),
+            range(self.max_drafts + 1),
+        )
         # Times are from different moments, and a lucky one must not make a draft look cheaper than none.
         plain = times.of(0)
         seconds = [plain, *(max(times.of(count), plain * (1 + _LEAST_COST)) for count in counts[1:])]
@@ -47,7 +50,7 @@ class Pace:
             sum(rate**n for n in range(count + 1)) / (seconds[count] * (1 + 0.01 * count)) for count in counts
         ]
         best = speeds.index(max(speeds))
-        other = best + 1 if best == 0 or (self._upwards and best < self.most) else best - 1
+        other = best + 1 if best == 0 or (self._upwards and best < self.max_drafts) else best - 1
         if self._steady >= max(8, (speeds[best] / speeds[other] - 1) / _PROBE_SHARE):
             self._upwards, self._steady = not self._upwards, 0
             return other

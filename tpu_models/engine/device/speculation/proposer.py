@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tpu_models.engine.device.batches import Buckets, Computed
-from tpu_models.engine.device.pending_tokens import Latest
+from tpu_models.engine.device.batches import Computed
+from tpu_models.engine.device.pending_tokens import PendingTokens
+from tpu_models.engine.device.tables import DeviceTables
 from tpu_models.engine.requests.request import Request
 from tpu_models.engine.scheduling.pages import Layout
-from tpu_models.engine.scheduling.scheduler import StepPlan
+from tpu_models.engine.scheduling.plans import StepPlan
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Pages
 from tpu_models.layers.decoder import CausalLM
@@ -25,13 +26,15 @@ class Proposer:
         """The target's layout, with any page table that the proposer needs and the target lacks."""
         return target
 
-    def follow(self, target: CausalLM) -> None:
+    def set_model(self, target: CausalLM) -> None:
         """Take what it shares with the target, whose weights are new."""
 
     def abstract_pools(self, count: int, settings: Settings) -> list[Pages]:
         return []
 
-    def start(self, pools: list[Pages], settings: Settings, buckets: Buckets, latest: Latest) -> None:
+    def start(
+        self, pools: list[Pages], settings: Settings, pending: PendingTokens, tables: DeviceTables
+    ) -> None:
         """Take new pools of its own."""
 
     def warmup(self, idle: Sequence[StepPlan], tapped: Any) -> None:
@@ -40,7 +43,7 @@ class Proposer:
     def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, count: int) -> Tokens:
         """Up to `count` tokens to follow each request's `sampled` ones. Comes before every commit.
 
-        They may stand for places in `latest`, so that the next step can start while they are being computed.
+        They may refer to pending tokens, so that the next step can start while they are being computed.
         """
         return {}
 

@@ -15,7 +15,7 @@ from tpu_models.engine.device.speculation.ngram import NgramProposer
 from tpu_models.engine.device.speculation.pace import Pace
 from tpu_models.engine.device.speculation.proposer import Proposer, Tokens
 from tpu_models.engine.device.weights import load_for_serving
-from tpu_models.engine.scheduling.scheduler import NO_TOKEN, StepPlan, StepResult
+from tpu_models.engine.scheduling.plans import NO_TOKEN, StepPlan, StepResult
 from tpu_models.kernels.base import Backend, notice
 from tpu_models.layers.decoder import CausalLM
 
@@ -32,9 +32,9 @@ class Speculator:
         self.proposer: Proposer = NgramProposer(config.prompt_lookup_min, config.prompt_lookup_max)
         if draft is not None:
             model: Any = load_for_serving(draft, backend, mesh)
-            self.proposer = EagleProposer(target, model, backend, mesh, config.most)
+            self.proposer = EagleProposer(target, model, backend, mesh, config.max_drafts)
         self._clock = time.perf_counter()
-        self._pace = Pace(config.most, fixed=config.num_speculative_tokens is not None)
+        self._pace = Pace(config.max_drafts, fixed=config.num_speculative_tokens is not None)
         if hosts.spans_hosts(mesh) and not self._pace.fixed:
             notice(
                 "Hosts' clocks would disagree, so each step drafts 3 tokens. Set `num_speculative_tokens`."
@@ -49,7 +49,11 @@ class Speculator:
     def draft(self, plans: Sequence[StepPlan], step: Computed, result: StepResult, count: int) -> Tokens:
         """The drafts for the next step, as soon as this one's tokens have come."""
         before, self._clock = self._clock, time.perf_counter()
-        sampled = {request: tokens for request, tokens in result.tokens.items() if NO_TOKEN not in tokens}
+        sampled = {
+            request: tokens
+            for request, tokens in result.tokens.items()
+            if NO_TOKEN not in tokens and request not in result.errors
+        }
         if sampled:
             outcomes = [(len(request.drafts), len(tokens) - 1) for request, tokens in sampled.items()]
             drafted, accepted = map(sum, zip(*outcomes, strict=True))

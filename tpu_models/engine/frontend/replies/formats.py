@@ -3,13 +3,12 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from typing import Any, Literal
+from typing import Any
 
 from tpu_models.engine.frontend.replies.reader import Calls, Reader, Reading
+from tpu_models.engine.requests.submission import Opening
 
 Message = dict[str, Any]
-Opening = Literal["free", "thinking", "answer"]
-"""Where the prompt leaves the model: free to think or not, inside its thinking, or past that."""
 
 
 class Format(ABC):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_models.engine.frontend.grammars import checked_schema
+from tpu_models.engine.frontend.schemas import checked_schema
 from weight_mapping.errors import InputError
 
 _SIMPLE = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}

@@ -4,16 +4,14 @@ import math
 import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from tpu_models.engine.frontend.frontend import Frontend
 from tpu_models.engine.frontend.prompts import checked_conversation, is_conversation
 from tpu_models.engine.requests.outputs import CompletionOutput
 from tpu_models.engine.requests.params import SamplingParams
-from tpu_models.kernels.select import notice
+from tpu_models.kernels.base import notice
 from weight_mapping.errors import ConfigError, Error, InputError
-
-if TYPE_CHECKING:
-    from tpu_models.engine.llm import LLM
 
 _HAZARDS = (
     *("Violent Crimes", "Non-Violent Crimes", "Sex Crimes", "Child Exploitation", "Defamation"),
@@ -54,23 +52,16 @@ Asking = Generator[tuple[list[Any], SamplingParams], Any, T]
 """Yields prompts and is sent the completion of each, so that a server can run them in its own batches."""
 
 
-def moderate(llm: "LLM", messages: Any, categories: Categories) -> Moderation | list[Moderation]:
-    asking, outputs = judging(llm, messages, categories), None
-    try:
-        while True:
-            outputs = [result.outputs[0] for result in llm.generate(*asking.send(outputs))]
-    except StopIteration as end:
-        return end.value
-
-
-def judging(llm: "LLM", messages: Any, categories: Categories) -> Asking[Moderation | list[Moderation]]:
+def judging(
+    frontend: Frontend, messages: Any, categories: Categories
+) -> Asking[Moderation | list[Moderation]]:
     policy = read_categories(categories)
     several = isinstance(messages, list | tuple) and not is_conversation(messages)
     given, prompts = messages if several else [messages], []
     labels = [f"Conversation {n} of {len(given)}: " * (len(given) > 1) for n in range(1, len(given) + 1)]
     for label, conversation in zip(labels, given, strict=True):
         try:
-            prompts.append(_prompt(llm, conversation, None if categories is None else policy))
+            prompts.append(_prompt(frontend, conversation, None if categories is None else policy))
         except InputError as error:
             raise InputError(f"{label}{error}") from None
     longest = 16 + sum(len(code.encode()) + 2 for code in policy)
@@ -81,7 +72,7 @@ def judging(llm: "LLM", messages: Any, categories: Categories) -> Asking[Moderat
             flagged, codes = parse_verdict(output.text, policy, whole=output.finish_reason == "stop")
         except VerdictError as error:
             raise VerdictError(f"{label}{error}") from None
-        verdicts.append(Moderation(flagged, codes, (yield from _score(llm, prompt, output, flagged))))
+        verdicts.append(Moderation(flagged, codes, (yield from _score(frontend, prompt, output, flagged))))
     return verdicts if several else verdicts[0]
 
 
@@ -131,15 +122,17 @@ def parse_verdict(text: str, policy: Mapping[str, str], *, whole: bool = True) -
     return bool(found["unsafe"]), {code: policy[code] for code in codes}
 
 
-def _prompt(llm: "LLM", conversation: Any, policy: Mapping[str, str] | None) -> dict[str, Any]:
+def _prompt(frontend: Frontend, conversation: Any, policy: Mapping[str, str] | None) -> dict[str, Any]:
     if isinstance(conversation, str):
         conversation = [{"role": "user", "content": conversation}]
     checked_conversation(conversation)
-    messages = [{**message, "content": _parts(llm, message.get("content") or "")} for message in conversation]
+    messages = [
+        {**message, "content": _parts(frontend, message.get("content") or "")} for message in conversation
+    ]
     options: dict[str, Any] = {"excluded_category_keys": []} | (
         {} if policy is None else {"categories": policy}
     )
-    prompt = llm._intake.chat.verbatim(messages, add_generation_prompt=True, **options)
+    prompt = frontend.chat.verbatim(messages, add_generation_prompt=True, **options)
     if policy is not None and not all(name.strip() in prompt["prompt"] for name in policy.values()):
         raise InputError("This model's chat template does not take `categories`. Llama Guard 4's does.")
     if "unsafe" not in prompt["prompt"].lower():
@@ -147,17 +140,19 @@ def _prompt(llm: "LLM", conversation: Any, policy: Mapping[str, str] | None) -> 
     return prompt
 
 
-def _parts(llm: "LLM", content: Any) -> list[Any]:
+def _parts(frontend: Frontend, content: Any) -> list[Any]:
     """The template shows images only beside text. And a text must not end its turn and judge itself."""
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
     if not any(part["type"] == "text" for part in parts):
         parts.append({"type": "text", "text": ""})
-    defuse = llm._intake.tokenizer.defuse
+    defuse = frontend.tokenizer.defuse
     return [{**part, "text": defuse(part["text"])} if part["type"] == "text" else part for part in parts]
 
 
-def _score(llm: "LLM", prompt: dict[str, Any], output: CompletionOutput, flagged: bool) -> Asking[float]:
-    tokenizer, tokens = llm._intake.tokenizer, output.token_ids
+def _score(
+    frontend: Frontend, prompt: dict[str, Any], output: CompletionOutput, flagged: bool
+) -> Asking[float]:
+    tokenizer, tokens = frontend.tokenizer, output.token_ids
     decode = tokenizer.decoder(True)
     # Llama Guard begins with a blank line.
     at = next(index for index, token in enumerate(tokens) if decode([token]).strip())
