@@ -19,7 +19,7 @@ from tests.quantization.checkpoints import publish
 from tests.vision import tiny
 from tests.vision.processors import INPUTS
 from tests.weight_mapping.hub_mock import downloaded, serving
-from tpu_models.checkpoints.formats.peft import linears, read_adapter
+from tpu_models.checkpoints.formats.peft import adaptable, linears, read_adapter
 from tpu_models.evaluation.scoring import log_probs
 
 TOKENS = random_tokens(1, 12)
@@ -38,7 +38,7 @@ def adapted(source, targets="all-linear", **loading):
 
 
 def adapted_paths(model):
-    return [path for path, layer in linears(model).items() if layer.lora is not None]
+    return [path for path, layer in adaptable(model).items() if layer.lora is not None]
 
 
 def in_peft(base, folder):
@@ -134,21 +134,21 @@ def test_an_adapter_comes_from_the_hub_once(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["norm"]}, "modules_to_save"),
-        ({"bias": "all"}, "`bias`"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
+        ({"use_dora": True}, "needs.*lora_magnitude_vector"),
+        ({"modules_to_save": "norm"}, "modules_to_save"),
+        ({"bias": "some"}, "`bias`"),
+        ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"invented_next_year": 1}, "invented_next_year"),
-        ({"auto_mapping": {"tpu_models_format": 2}}, "format 2"),
+        ({"auto_mapping": {"tpu_models_format": 3}}, "format 3"),
         ({"r": 5}, "does not fit"),
         ({"lora_alpha": "8"}, "lora_alpha"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
         ({"rank_pattern": {"layers.1.self_attn.q_proj": 2}}, r"layers\.1\.self_attn\.q_proj needs"),
     ],
 )
-def test_what_is_not_plain_lora_is_refused_and_changes_nothing(change, message, tmp_path):
+def test_what_cannot_be_honoured_is_refused_and_changes_nothing(change, message, tmp_path):
     tm.save_lora(adapted(checkpoint("qwen3"), ["q_proj"]), tmp_path)
     config = tmp_path / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change), encoding="utf-16")
@@ -161,12 +161,17 @@ def test_what_is_not_plain_lora_is_refused_and_changes_nothing(change, message, 
 @pytest.mark.filterwarnings("ignore")
 def test_foreign_and_damaged_adapters_are_refused(tmp_path):
     model = adapted(checkpoint("qwen3"), ["q_proj"])
-    from_peft(reference("qwen3"), target_modules=["embed_tokens"]).save_pretrained(tmp_path / "embedding")
+    from_peft(reference("deepseek"), target_modules=["kv_b_proj"]).save_pretrained(tmp_path / "foreign")
     from_peft(reference("llama")).save_pretrained(tmp_path / "other")
     model.layers[1].self_attn.q_proj.lora.a[...] *= np.nan
     tm.save_lora(model, tmp_path / "diverged")
     shutil.copytree(FIXTURE, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
-    faults = {"embedding": "embed_tokens", "other": "not fit", "diverged": "finite", "bare": "neither"}
+    faults = {
+        "foreign": "no place for.*kv_b_proj",
+        "other": "not fit",
+        "diverged": "finite",
+        "bare": "neither",
+    }
     for folder, message in (faults | {"absent": "no adapter_config"}).items():
         with pytest.raises(tm.Error, match=message):
             tm.load_lora(model, tmp_path / folder)
@@ -174,7 +179,12 @@ def test_foreign_and_damaged_adapters_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "targets",
-    ["all-linear", ["v_proj", "mlp.up_proj", "lm_head"], ["model.layers.1.self_attn.o_proj"], r"model.*0.*j"],
+    [
+        "all-linear",
+        ["v_proj", "mlp.up_proj", "lm_head", "embed_tokens"],
+        ["model.layers.1.self_attn.o_proj"],
+        r"model.*0.*j",
+    ],
 )
 def test_targets_match_as_in_peft(targets):
     model = tm.load(checkpoint("qwen3"), weights="abstract")

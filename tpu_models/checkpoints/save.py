@@ -6,16 +6,16 @@ from typing import Any
 
 from quantization.tensor import QuantizedTensor, Weight
 from tpu_models.checkpoints import from_device, writer
-from tpu_models.checkpoints.checkpoint import Opened, Origin, create, declaring, main_dtype
+from tpu_models.checkpoints.checkpoint import Config, Opened, Origin, declaring, main_dtype
 from tpu_models.checkpoints.destination import Destination
+from tpu_models.checkpoints.faithful import config_of
 from tpu_models.checkpoints.formats import huggingface
-from tpu_models.checkpoints.formats.peft import linears
+from tpu_models.checkpoints.formats.peft import adaptable
 from tpu_models.checkpoints.load import open_folder
-from tpu_models.checkpoints.variables import mapped_shapes, variables
+from tpu_models.checkpoints.variables import variables
 from weight_mapping import arrays, hub
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.files import as_path
-from weight_mapping.planning import fold
 
 _log = logging.getLogger("tpu_models")
 
@@ -35,47 +35,34 @@ def save(model: Any, folder: hub.Source, format: str = "orbax", *, overwrite: bo
     origin = getattr(model, "origin", None)
     if not isinstance(origin, Origin):
         raise ConfigError(f"`save` takes a model that `load` returned, not a {type(model).__name__}.")
-    _require_canonical(model, origin)
+    if any(layer.lora is not None for layer in adaptable(model).values()):
+        raise ConfigError(
+            "The model has adapters. Merge adapters into the weights with `merge_lora`, or save them by "
+            "themselves with `save_lora`."
+        )
+    config = config_of(model)
     values = {path: variable.get_value() for path, (_, variable) in variables(model).items()}
     target = Destination(as_path(folder), overwrite)
-    from_device.with_weights(values, lambda weights: _write(model, weights, target, format))
+    from_device.with_weights(values, lambda weights: _write(model, config, weights, target, format))
 
 
-def _write(model: Any, weights: dict[str, Weight], target: Destination, format: str) -> None:
+def _write(model: Any, config: Config, weights: dict[str, Weight], target: Destination, format: str) -> None:
     origin = model.origin
     target.check(origin.folder)
     specs = {path: getattr(variable, "spec", None) for path, (_, variable) in variables(model).items()}
     exact = {path for path, spec in specs.items() if spec and spec.exact}
     dtype = main_dtype((weight for path, weight in weights.items() if path not in exact), origin.dtype)
     if source := _reopen(origin):
-        opened = dataclasses.replace(source, model=model, weights=weights, dtype=dtype)
+        opened = dataclasses.replace(source, config=config, model=model, weights=weights, dtype=dtype)
+        if model.lm_head is not None:  # Adapters may have untied it.
+            opened.dialect = dataclasses.replace(source.dialect, tied={}, head_only=False)
     else:
-        opened = Opened(origin.config, model, weights, dtype, huggingface.usual_dialect(origin.config))
+        opened = Opened(config, model, weights, dtype, huggingface.usual_dialect(config))
     if source and source.dtype == dtype:
         opened.weights |= {path: _narrowed(weights[path], source.weights[path]) for path in exact}
     else:
         opened.config = declaring(opened.config, dtype)
     writer.write(opened, target, format, origin.folder if source else None, writer.Budget())
-
-
-def _require_canonical(model: Any, origin: Origin) -> None:
-    if any(layer.lora is not None for layer in linears(model).values()):
-        raise ConfigError(
-            "The model has adapters. Merge adapters into the weights with `merge_lora`, or save them by "
-            "themselves with `save_lora`."
-        )
-    whole = create(origin.config, "auto", origin.dtype)
-    expected = mapped_shapes(whole)
-    found = mapped_shapes(model)
-    if any(tower not in model.towers for tower in whole.towers):
-        raise ConfigError(
-            "The model lacks its vision tower. To save it, load it without `language_model_only`."
-        )
-    if changed := sorted({fold(path) for path, _ in expected.items() ^ found.items()}):
-        raise ConfigError(
-            f"The model no longer has the parameters that its config describes ({', '.join(changed[:4])}), "
-            "so it could not be loaded again. Merge adapters of your own into the weights first."
-        )
 
 
 def _reopen(origin: Origin) -> Opened | None:

@@ -59,6 +59,8 @@ class CausalLM(nnx.Module):
     """Where the loader found the model."""
     towers: tuple[str, ...] = ()
     """The attributes that hold its encoders."""
+    displaced: Any = None
+    """The base model's weights whose places an adapter's files have taken, if there are any."""
 
     def __init__(self, config: DecoderConfig, init: Init, layers: Sequence[Block]) -> None:
         self.config = config
@@ -142,6 +144,11 @@ class CausalLM(nnx.Module):
     def logits(self, x: jax.Array) -> jax.Array:
         with jax.named_scope("lm_head"):
             return self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x, jnp.float32)
+
+    def prepare_for_serving(self) -> None:
+        """An engine calls this on its own copy of the model, which never returns to the base weights."""
+        if self.displaced is not None:
+            del self.displaced
 
     def head_only(self) -> Self:
         """A view that can compute `logits` and nothing else, so that a transformation need not trace more."""

@@ -32,7 +32,48 @@ class Matrix(nnx.Module):
         self.input_order: Frozen | None = nnx.data(None)
 
 
-class Linear(Matrix):
+class Adaptable(Matrix):
+    """A layer that can take an adapter."""
+
+    lora: Any = None
+    """A module that gives a term to add to the result, from the input as the layer gets it."""
+    gain: Frozen | None = None
+    """In an engine, DoRA's factor for each output of the weight."""
+
+    def matrix(self) -> jax.Array:
+        """The plain float32 weight `[out, in]`, without any adapter."""
+        raise NotImplementedError
+
+    def merged(self) -> jax.Array:
+        """The plain float32 weight `[out, in]` that the layer stands for, with its `LoRA` added in."""
+        weight = self.matrix() if self.gain is None else self.matrix() * self.gain[...][:, None]
+        return weight if self.lora is None else self.lora.merged(weight)
+
+    def prepare_for_serving(self) -> None:
+        """Compute DoRA's factors once, before the weight is packed. What stays is a plain adapter."""
+        if getattr(self.lora, "magnitude", None) is None:
+            return
+
+        def fold(layer: Adaptable) -> tuple[jax.Array, jax.Array]:
+            gain = layer.lora.gain(layer.matrix())
+            return gain, layer.lora.b[...] * gain[:, None]
+
+        abstract = isinstance(self.lora.b.get_value(), jax.ShapeDtypeStruct)
+        gain, b = jax.eval_shape(fold, self) if abstract else fold(self)
+        self.gain = nnx.data(Frozen(gain, spec=self.lora.magnitude.spec))
+        self.lora.b.set_value(b)
+        self.lora.magnitude = None
+
+    def _adapted(self, y: jax.Array, term: jax.Array) -> jax.Array:
+        """The result, from that of the weight alone and the adapter's term."""
+        if self.gain is not None:
+            return y * self.gain[...] + term
+        if getattr(self.lora, "magnitude", None) is not None:
+            return (y + term) * self.lora.gain(self.matrix())
+        return y + term
+
+
+class Linear(Adaptable):
     """`x @ weight.T + bias`, with the weight `[out, in]` as in transformers."""
 
     input_axis = 1
@@ -41,8 +82,7 @@ class Linear(Matrix):
     def __init__(self, init: Init, inputs: Axis, outputs: Axis, *, bias: bool = False) -> None:
         super().__init__(init, outputs, inputs)
         self.bias = init((outputs[1],), Spec((outputs[0],), "zeros")) if bias else None
-        # A module that gives a term to add to the result, from the input as the layer gets it.
-        self.lora: Any = nnx.data(None)
+        self.lora = nnx.data(None)
 
     def __call__(self, x: jax.Array, dtype: jax.typing.DTypeLike | None = None) -> jax.Array:
         """The result has the dtype of `x` unless another is asked for."""
@@ -52,15 +92,12 @@ class Linear(Matrix):
             weight = align_groups(mesh.shape, axes_of(self.weight), weight)
         return self._finish(x, matmul.matmul(ordered, weight, self.activations), dtype or x.dtype)
 
-    def merged(self) -> jax.Array:
-        """The plain float32 weight that the layer stands for, with its `LoRA` added in."""
+    def matrix(self) -> jax.Array:
         weight = dequantize(self.weight.get_value())
-        if self.input_order is not None:
-            weight = weight[:, jnp.argsort(self.input_order[...])]
-        return weight if self.lora is None else weight + self.lora.delta()
+        return weight if self.input_order is None else weight[:, jnp.argsort(self.input_order[...])]
 
     def _finish(self, x: jax.Array, y: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-        y = y if self.lora is None else y + self.lora(x)
+        y = y if self.lora is None else self._adapted(y, self.lora(x))
         return (y if self.bias is None else y + self.bias[...]).astype(dtype)
 
 
@@ -73,17 +110,25 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     return [layer._finish(x, y, x.dtype) for layer, y in zip(layers, results, strict=True)]
 
 
-class Embedding(Matrix):
-    """A table of token vectors, which is also the output head of a tied model."""
+class Embedding(Adaptable):
+    """A table of token vectors, which is also the output head of a tied model.
+
+    An adapter changes what is looked up, and not the head.
+    """
 
     input_axis = 1
 
     def __init__(self, init: Init, tokens: int, width: int) -> None:
         super().__init__(init, ("vocab", tokens), ("embed", width))
         self.dtype = jnp.dtype(init.dtype)
+        self.lora = nnx.data(None)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        return matmul.rows(self.weight.get_value(), ids, self.dtype)
+        x = matmul.rows(self.weight.get_value(), ids, self.dtype)
+        return x if self.lora is None else self._adapted(x, self.lora.lookup(ids)).astype(self.dtype)
+
+    def matrix(self) -> jax.Array:
+        return dequantize(self.weight.get_value()).T
 
     def attend(self, x: jax.Array) -> jax.Array:
         """Float32 logits."""

@@ -59,6 +59,9 @@ class GptOssConfig(DecoderConfig):
 
 
 class ClampedExperts(Experts):
+    is_transposed = True
+    """As transformers marks them, which decides how PEFT lays out their adapters."""
+
     def __init__(self, config: GptOssConfig, init: Init) -> None:
         super().__init__(config, init, config.num_local_experts, config.intermediate_size, bias=True)
         self.limit, self.alpha = config.swiglu_limit, config.swiglu_alpha

@@ -82,7 +82,7 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
 def export(opened: Opened) -> tuple[Config, dict[str, Tensor]]:
     """The config and the tensors that transformers loads. They are the source's, if nothing has changed."""
     config, dialect, form = opened.config, opened.dialect, formats.find(opened.config)
-    weights, keeps_format = quantize.exportable(opened.model, opened.weights)
+    weights, keeps_format = quantize.exportable(opened.model, opened.weights, form is not None)
     tensors: dict[str, Any] = {}
     for link in plan_of(opened).links:
         tensors |= sources(link, weights)

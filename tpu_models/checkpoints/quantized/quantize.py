@@ -139,13 +139,14 @@ def record(model: nnx.Module) -> dict[str, Any] | None:
     return {"report": report.to_dict(), "activations": activations}
 
 
-def exportable(model: nnx.Module, weights: Weights) -> tuple[dict[str, Weight], bool]:
+def exportable(model: nnx.Module, weights: Weights, published: bool = True) -> tuple[dict[str, Weight], bool]:
     """Weights for a safetensors folder, and whether they are still in the source's format.
 
     transformers has no format for a recipe's weights, so it gets the values that they stand for.
     """
     result = dict(weights)
-    keeps_format = getattr(model, "quantization", None) is None
+    quantized = any(isinstance(weight, QuantizedTensor) for weight in weights.values())
+    keeps_format = getattr(model, "quantization", None) is None and (published or not quantized)
     dtype = next(
         (layer.dtype for layer in matrices(model).values() if isinstance(layer, Embedding)), np.float32
     )
