@@ -40,6 +40,17 @@ def modified(path: Path) -> int:
     return status.st_mtime_ns if isinstance(status, os.stat_result) else status.mtime
 
 
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes whenever a file is written or replaced, even by a copy that keeps its size and its date."""
+    try:
+        status: Any = path.stat()
+    except OSError:
+        return ()
+    if isinstance(status, os.stat_result):
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return status.length, status.mtime
+
+
 def refuse_pointer(path: Path, start: bytes) -> None:
     if start.startswith(_LFS_POINTER):
         raise CheckpointError(

@@ -108,6 +108,11 @@ def no_config(names: Collection[str], where: object) -> CheckpointError:
         return CheckpointError(
             f"{where} holds an adapter, not a model. Load its base model, then the adapter."
         )
+    if "_CHECKPOINT_METADATA" in names:
+        return CheckpointError(
+            f"{where} is an Orbax checkpoint with no {CONFIG}. If plain Orbax saved it, copy {CONFIG}, "
+            "tpu_models.json and the tokenizer's files into it from the folder that was restored."
+        )
     gguf = " GGUF files are not supported." if any(name.endswith(".gguf") for name in names) else ""
     return CheckpointError(
         f"{where} has no {CONFIG}.{gguf} Give the folder or hub id of a Hugging Face model."
@@ -154,6 +159,12 @@ def read_index(path: Path) -> dict[str, str]:
         if name.startswith("/") or ".." in name.split("/") or "\\" in name or "\0" in name:
             raise CheckpointError(f"{path} names the file {name!r}, which is outside its folder.")
     return files
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that `read_tensors` needs."""
+    entry = entry_file(file_names(folder), folder)
+    return [entry, *sorted(set(read_index(folder / entry).values()))] if entry in INDEXES else [entry]
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:

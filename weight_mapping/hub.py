@@ -45,11 +45,9 @@ def locate(source: Source, revision: str | None = None, *, weights: bool = True)
 def has_weights(path: Path) -> bool:
     """Whether a folder has all of its weight files."""
     try:
-        entry = folder.entry_file(folder.file_names(path), path)
-        shards = set(folder.read_index(path / entry).values()) if entry in folder.INDEXES else {entry}
+        return all((path / name).exists() for name in folder.weight_files(path))
     except CheckpointError:
         return False
-    return all((path / name).exists() for name in shards)
 
 
 def remote_tensors(repo: str, revision: str | None = None) -> dict[str, Tensor] | None:

@@ -5,7 +5,7 @@ bucket, and reading holds one chunk beside the result.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
@@ -54,6 +54,8 @@ class Array:
     dtype: np.dtype
     shard: Shape
     chunk: Shape
+    checksums: Mapping[str, bytes] | None = None
+    """Those that each file's chunks must have. A file's own only show that it is whole, not whose it is."""
     reads_in_place: ClassVar[bool] = True
 
     def metadata(self) -> dict[str, Any]:
@@ -81,8 +83,14 @@ class Array:
         )
         return chunks * self._chunk_bytes + self._table_bytes
 
-    def encode(self, data: np.ndarray) -> Iterator[memoryview | bytes]:
-        """The contents of the file of one shard. A buffer is valid until the next is asked for."""
+    def encode(
+        self, data: np.ndarray, report: Callable[[bytes], None] | None = None
+    ) -> Iterator[memoryview | bytes]:
+        """The contents of the file of one shard. A buffer is valid until the next is asked for.
+
+        `report` gets the checksums of its chunks.
+        """
+        checksums = b""
         table = np.full((*self._grid, 2), np.iinfo(np.uint64).max, "<u8")  # This value marks an absent chunk.
         chunk = np.empty(self.chunk, self.dtype)
         for number, tile in enumerate(arrays.tiles(whole(data.shape), self.chunk)):
@@ -90,8 +98,23 @@ class Array:
                 arrays.as_bytes(chunk).fill(0)
             arrays.copy(arrays.view(chunk, whole(arrays.extent(tile))), arrays.view(data, tile))
             table[_position(tile, self.chunk)] = number * self._chunk_bytes, self._chunk_bytes
-            yield from _sealed(chunk)
+            contents, checksum = _sealed(chunk)
+            checksums += checksum
+            yield from (contents, checksum)
         yield from _sealed(table)
+        if report is not None:
+            report(checksums)
+
+    def stored_checksums(self, shard: Index) -> bytes:
+        """What `encode` reported for a file that it wrote."""
+        checksums = b""
+        with self.file(shard).open("rb") as file:
+            for end in range(
+                self._chunk_bytes, self.file_bytes(shard) - self._table_bytes + 1, self._chunk_bytes
+            ):
+                file.seek(end - _CHECKSUM)
+                checksums += file.read(_CHECKSUM)
+        return checksums
 
     def read(self, index: Index) -> np.ndarray:
         index = arrays.bounded(index, self.shape)
@@ -105,8 +128,8 @@ class Array:
                     for tile in arrays.tiles(
                         self._cover(arrays.overlap(shard, index), self.chunk), self.chunk
                     ):
-                        file.seek(int(table[_position(arrays.relative(tile, shard), self.chunk)][0]))
-                        chunk = _verified(file, self._chunk_bytes, path).view(self.dtype).reshape(self.chunk)
+                        offset = int(table[_position(arrays.relative(tile, shard), self.chunk)][0])
+                        chunk = self._chunk_at(file, offset, path)
                         part = arrays.overlap(tile, index)
                         arrays.copy(
                             arrays.view(result, arrays.relative(part, index)),
@@ -115,6 +138,12 @@ class Array:
             except OSError as error:
                 raise damaged(path, f"cannot be read ({error.strerror or error})") from None
         return result
+
+    def _chunk_at(self, file: BinaryIO, offset: int, path: Path) -> np.ndarray:
+        start = offset // self._chunk_bytes * _CHECKSUM
+        expected = None if self.checksums is None else self.checksums[path.name][start : start + _CHECKSUM]
+        file.seek(offset)
+        return _verified(file, self._chunk_bytes, path, expected).view(self.dtype).reshape(self.chunk)
 
     @property
     def _grid(self) -> Shape:
@@ -174,9 +203,11 @@ def _sealed(array: np.ndarray) -> tuple[memoryview, bytes]:
     return data.data, google_crc32c.value(data).to_bytes(_CHECKSUM, "little")
 
 
-def _verified(file: BinaryIO, size: int, path: Path) -> np.ndarray:
+def _verified(file: BinaryIO, size: int, path: Path, expected: bytes | None = None) -> np.ndarray:
     raw = file.read(size)
     data = np.frombuffer(raw, np.uint8)[:-_CHECKSUM]
     if len(raw) != size or google_crc32c.value(data) != int.from_bytes(raw[-_CHECKSUM:], "little"):
         raise damaged(path, "fails its checksum")
+    if expected not in (None, raw[-_CHECKSUM:]):
+        raise damaged(path, "holds other values than were written to it")
     return data

@@ -16,8 +16,9 @@ from tests.checkpoints.folders import bits_of, differences, state_of, variant
 from tests.texts import BOS, text_checkpoint
 from tpu_models.checkpoints import destination, writer
 from tpu_models.checkpoints.convert import convert
-from tpu_models.checkpoints.load import load
+from tpu_models.checkpoints.load import load, open_model
 from tpu_models.checkpoints.save import save
+from tpu_models.checkpoints.to_device import fill, to_device
 from tpu_models.checkpoints.tokenizer import tokenizer_in
 from weight_mapping.errors import CheckpointError
 
@@ -166,6 +167,53 @@ def test_two_writers_do_not_share_a_folder(source, tmp_path):
         pytest.raises(CheckpointError, match="Another"),
     ):
         convert(source, tmp_path)
+
+
+@pytest.mark.parametrize("second", ["convert", "save"])
+def test_the_slower_of_two_writers_leaves_the_finished_checkpoint(source, second, tmp_path, monkeypatch):
+    other, write = families.checkpoint("qwen2"), writer.write
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(writer, "write", write)
+        convert(other, tmp_path / "out")
+        return write(*arguments)
+
+    monkeypatch.setattr(writer, "write", overtaken)
+    with pytest.raises(CheckpointError, match="--overwrite"):
+        convert(source, tmp_path / "out") if second == "convert" else save(load(source), tmp_path / "out")
+    assert same_model(tmp_path / "out", other) and not (tmp_path / "out" / ".unfinished").exists()
+
+
+def negated(tensors):
+    return {name: -tensor for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("how", ["renamed over", "copied with its date"])
+@pytest.mark.parametrize("format", writer.FORMATS)
+def test_a_source_that_is_replaced_midway_is_refused_and_not_resumed(format, how, tmp_path, monkeypatch):
+    source, new = variant("llama", tmp_path / "source"), variant("llama", tmp_path / "new", negated)
+    file, calls = source / "model.safetensors", itertools.count()
+    status = file.stat()
+
+    def replace(_):
+        if next(calls) == 2:
+            copy = shutil.copy(new / file.name, tmp_path / "copy" if how == "renamed over" else file)
+            os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+            Path(copy).replace(file)
+
+    monkeypatch.setattr(os, "fsync", replace)
+    with pytest.raises(CheckpointError, match=r"model\.safetensors changed while"):
+        convert(source, tmp_path / "out", format=format)
+    assert not (tmp_path / "out" / "config.json").exists()
+    convert(source, tmp_path / "out", format=format)
+    assert same_model(tmp_path / "out", new)
+
+
+def test_a_source_that_is_replaced_during_a_load_is_refused(tmp_path):
+    opened = open_model(source := variant("llama", tmp_path))
+    variant("llama", source, negated)
+    with pytest.raises(CheckpointError, match="changed while"):
+        fill(opened, lambda _, variable, weight: to_device(weight, variable.spec, None))
 
 
 SHARD = "params.embed_tokens.weight/c.1.0"

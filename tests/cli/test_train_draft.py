@@ -142,3 +142,13 @@ def test_a_draft_of_version_one_still_loads():
     for name, weight in opened.weights.items():
         np.testing.assert_array_equal(arrays.materialize(weight), stored[name].float())
     assert (stored["d2t"] + torch.arange(8)).tolist() == stored["t2d"].nonzero()[:, 0].tolist()
+
+
+def test_answers_are_not_reused_after_a_recipe_or_its_text_has_changed(files, tmp_path, monkeypatch):
+    recipe, text, targets = tmp_path / "recipe.yaml", tmp_path / "text.txt", []
+    monkeypatch.setattr(run.Run, "__call__", lambda self, *_: targets.append(folder.digest(self.target)))
+    for bits, words in [(8, "one"), (8, "one"), (4, "one"), (4, "two")]:
+        recipe.write_text(f"rules:\n- weight_qtype: int{bits}\n")
+        text.write_text(words)
+        train(files, tmp_path / "draft", "--quantization", recipe, "--calibration", text)
+    assert targets[0] == targets[1] and len(set(targets)) == 3

@@ -12,7 +12,8 @@ import numpy as np
 from quantization.tensor import QuantizedTensor, Weight
 from tpu_models import models
 from weight_mapping import arrays
-from weight_mapping.errors import ConfigError
+from weight_mapping.errors import CheckpointError, ConfigError
+from weight_mapping.files import stamp
 from weight_mapping.layout import Shape
 from weight_mapping.tensor import Tensor
 
@@ -62,6 +63,16 @@ class Opened:
     """What the source's quantized format stores beside its codes and scales."""
     record: dict[str, Any] | None = None
     """How a recipe quantized the stored weights."""
+    stamps: Mapping[Path, tuple[int, ...]] = field(default_factory=dict)
+    """Of the source's files, from before their headers were read."""
+
+    def require_unchanged(self) -> None:
+        """Call this after the last read. Values from before and after a change would mix two models."""
+        for file, before in self.stamps.items():
+            if stamp(file) != before:
+                raise CheckpointError(
+                    f"{file} changed while it was being read. Try again once nothing writes to the source."
+                )
 
 
 def check_dtype(dtype: Any) -> str:

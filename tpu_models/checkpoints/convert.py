@@ -1,8 +1,13 @@
 """From one checkpoint to another, without ever holding the model."""
 
+import functools
 import hashlib
+import logging
+import math
 import os
 from typing import Any
+
+import psutil
 
 from quantization.text import local_path
 from tpu_models.checkpoints import writer
@@ -10,9 +15,12 @@ from tpu_models.checkpoints.checkpoint import check_dtype, declaring
 from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.load import open_model
 from tpu_models.checkpoints.quantized import quantize
-from weight_mapping import folder, hub
+from weight_mapping import hub
 from weight_mapping.errors import ConfigError
-from weight_mapping.files import as_path, file_size, modified, readable
+from weight_mapping.files import as_path, readable
+
+DEFAULT_MEMORY = 2 << 30
+_log = logging.getLogger("tpu_models")
 
 
 def convert(
@@ -24,13 +32,13 @@ def convert(
     quantization: Any = None,
     calibration: str | os.PathLike[str] | None = None,
     revision: str | None = None,
-    max_memory: int = 2 << 30,
+    max_memory: int | None = None,
     overwrite: bool = False,
 ) -> int:
     """Returns the bytes written. With `dtype="auto"` each tensor keeps its own. A second try resumes."""
     writer.check_format(format)
     dtype = check_dtype(dtype)
-    if max_memory < writer.MIN_MEMORY:
+    if max_memory is not None and max_memory < writer.MIN_MEMORY:
         raise ConfigError(f"The memory limit must be at least 1 MiB, not {readable(max_memory)}.")
     target = Destination(as_path(destination), overwrite)
     target.check(hub.locate(source, revision, weights=False))  # Before any long download.
@@ -41,17 +49,32 @@ def convert(
         revision=revision,
         calibration=calibration,
         cast=dtype != "auto",
+        admit_calibration=functools.partial(_admit_calibration, max_memory),
     )
     if dtype != "auto":
         opened.dtype, opened.config = dtype, declaring(opened.config, dtype)
     origin = opened.model.origin.folder
     job = {
-        "source": [
-            (file, file_size(file), modified(file))
-            for file in map(origin.joinpath, folder.file_names(origin))
-        ],
+        "source": list(opened.stamps.items()),
         "dtype": dtype,
         "recipe": quantize.record(opened.model),
         "calibration": calibration and hashlib.sha256(local_path(calibration).read_bytes()).hexdigest(),
     }
-    return writer.write(opened, target, format, origin, writer.Budget.within(max_memory), job)
+    return writer.write(
+        opened, target, format, origin, writer.Budget.within(max_memory or DEFAULT_MEMORY), job
+    )
+
+
+def _admit_calibration(limit: int | None, size: int) -> None:
+    """A limit that was asked for holds. The default one gives way, since calibration cannot work in pieces."""
+    needed = psutil.Process().memory_info().rss + size
+    if limit is not None and needed > limit:
+        raise ConfigError(
+            f"Calibration needs up to {readable(needed)} of memory, which is over the limit of "
+            f"{readable(limit)}. Pass --max-memory {math.ceil(needed / 2**20 / 64 + 1) * 64}MiB, or "
+            "calibrate on a shorter text."
+        )
+    if limit is None and needed > DEFAULT_MEMORY:
+        _log.warning(
+            f"Calibration takes up to {readable(needed)} of memory, which is over the default limit."
+        )

@@ -29,17 +29,9 @@ class Destination:
         if _holds(self.path, source):
             raise CheckpointError(f"{self.path} holds the source, {source}. Choose another destination.")
         with self._explained():
-            if not self.path.exists():
-                return
-            if not self.path.is_dir():
+            if self.path.exists() and not self.path.is_dir():
                 raise CheckpointError(f"{self.path} is a file. Give a folder to write the checkpoint to.")
-            taken = any(entry.name not in (folder.UNFINISHED, "lost+found") for entry in self.path.iterdir())
-            half_moved = (self.stage / _MOVING).exists() and not (self.path / folder.CONFIG).exists()
-            if taken and not (self.overwrite or half_moved):
-                raise CheckpointError(
-                    f"{self.path} exists and is not empty. Choose another folder, or replace the checkpoint "
-                    "in it with --overwrite (overwrite=True)."
-                )
+            self._require_free()
 
     def earlier_job(self) -> dict[str, Any]:
         """What the unfinished files were written for."""
@@ -53,8 +45,11 @@ class Destination:
         """Hold the folder. Unfinished files stay if they belong to the same job; None is like no other."""
         with self._explained(), ExitStack() as held:
             if is_local(self.path):  # A bucket has neither folders nor locks.
-                self.stage.mkdir(parents=True, exist_ok=True)
+                self.path.mkdir(parents=True, exist_ok=True)
                 self._lock(held)
+            self._require_free()  # Another writer may have finished since `check`.
+            if is_local(self.path):
+                self.stage.mkdir(exist_ok=True)
             if job is None or self.earlier_job() != job:
                 (self.stage / _JOB).unlink(missing_ok=True)
                 for entry in list(self.stage.iterdir()) if self.stage.exists() else ():
@@ -92,6 +87,7 @@ class Destination:
 
     def publish(self, names: Sequence[str], replaces: Callable[[Path], bool]) -> None:
         """Move these entries up in order, in place of an old checkpoint's. Other files stay."""
+        self._require_free()  # Where there are no locks, this is the last chance to notice another writer.
         self.write(self.stage / _MOVING, [])
         new = set(names)
         old = [entry for entry in self.path.iterdir() if entry.name in new or replaces(entry)]
@@ -102,8 +98,19 @@ class Destination:
         (self.stage / _MOVING).unlink()
         _remove(self.stage)
 
+    def _require_free(self) -> None:
+        if self.overwrite or not self.path.exists():
+            return
+        taken = any(entry.name not in (folder.UNFINISHED, "lost+found") for entry in self.path.iterdir())
+        half_moved = (self.stage / _MOVING).exists() and not (self.path / folder.CONFIG).exists()
+        if taken and not half_moved:
+            raise CheckpointError(
+                f"{self.path} exists and is not empty. Choose another folder, or replace the checkpoint "
+                "in it with --overwrite (overwrite=True)."
+            )
+
     def _lock(self, held: ExitStack) -> None:
-        descriptor = os.open(self.stage, os.O_RDONLY)
+        descriptor = os.open(self.path, os.O_RDONLY)
         held.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -83,7 +83,7 @@ def _differences(model: Any, expected: Any, twin: Any, amended: set[str]) -> Ite
         shadowing = [name for name in vars(module) if hasattr(type(wanted), name)]
         for name in dict.fromkeys([*vars(wanted), *shadowing]):
             theirs = getattr(wanted, name)
-            ours = getattr(module, name, None)
+            ours: Any = getattr(module, name, None)
             if name in _NOT_FROM_THE_CONFIG or name.startswith("_pytree"):
                 continue
             if isinstance(theirs, nnx.Variable | nnx.Module):

@@ -1,6 +1,8 @@
 """From a hub id or a folder to a model."""
 
+import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from tpu_models.checkpoints.towers import without_towers
 from tpu_models.checkpoints.variables import variables
 from weight_mapping import arrays, folder, hub
 from weight_mapping.errors import CheckpointError, ConfigError
+from weight_mapping.files import stamp
 
 _WEIGHTS = ("checkpoint", "random", "abstract")
 
@@ -79,8 +82,12 @@ def open_model(
     calibration: str | os.PathLike[str] | None = None,
     language_model_only: bool = False,
     cast: bool = True,
+    admit_calibration: Callable[[int], None] | None = None,
 ) -> Opened:
-    """Account for every tensor from the headers, and read none. Without `cast` each keeps its own dtype."""
+    """Account for every tensor from the headers, and read none. Without `cast` each keeps its own dtype.
+
+    `admit_calibration` hears how many bytes calibration will take, and may raise.
+    """
     dtype = check_dtype(dtype)
     if weights not in _WEIGHTS:
         raise ConfigError(f"`weights` must be {', '.join(_WEIGHTS[:2])} or abstract, not {weights!r}.")
@@ -100,7 +107,7 @@ def open_model(
     if recipe is not None and calibration is not None:
         from tpu_models.checkpoints.quantized import calibrate
 
-        opened.weights = calibrate.apply(model, opened.weights, recipe, calibration, path)
+        opened.weights = calibrate.apply(model, opened.weights, recipe, calibration, path, admit_calibration)
     elif recipe is not None:
         opened.weights = quantize.apply(model, opened.weights, recipe)
     if cast:
@@ -114,13 +121,27 @@ def open_model(
 
 
 def open_folder(path: Path, dtype: str, weights: str) -> Opened:
+    stamps = _stamps(path) if weights == "checkpoint" else {}
     config = folder.read_config(path)
     if weights != "random" and orbax.holds(path):
-        return orbax.read(path, config, dtype)
-    if weights != "checkpoint":
-        return synthetic.make(config, dtype)
-    models.find(config)  # An unknown architecture matters more than any fault in its weights.
-    return huggingface.read(config, folder.read_tensors(path), dtype)
+        opened = orbax.read(path, config, dtype)
+    elif weights != "checkpoint":
+        opened = synthetic.make(config, dtype)
+    else:
+        models.find(config)  # An unknown architecture matters more than any fault in its weights.
+        opened = huggingface.read(config, folder.read_tensors(path), dtype)
+    opened.stamps = stamps
+    return opened
+
+
+def _stamps(path: Path) -> dict[Path, tuple[int, ...]]:
+    files = [path / name for name in folder.companion_names(path)]
+    if orbax.holds(path):
+        files += orbax.files(path)
+    else:
+        with contextlib.suppress(CheckpointError):  # Reading reports it, after any fault of the config.
+            files += [path / name for name in folder.weight_files(path)]
+    return {file: stamp(file) for file in files}
 
 
 def _cast(opened: Opened) -> None:

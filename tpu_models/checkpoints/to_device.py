@@ -41,6 +41,7 @@ def fill(opened: Opened, place: Place) -> Any:
     with progress.bar("Loading", sum(sizes.values())) as advance:
         for _ in parallel.ahead(read, sorted(owners, key=sizes.__getitem__, reverse=True)):
             pass
+    opened.require_unchanged()
     return opened.model
 
 

@@ -63,8 +63,8 @@ def write(
     if earlier.get("digest") == digest and earlier["piece_bytes"] <= 2 * budget.piece_bytes:
         budget = Budget(budget.threads, earlier["piece_bytes"])
     prepare = _orbax if format == "orbax" else _safetensors
-    config, small, tasks = prepare(opened, target.stage, budget)
-    small |= _companions(source, config)
+    config, describe, tasks = prepare(opened, target.stage, budget)
+    companions = _companions(source, config)
 
     def run(task: _Task) -> None:
         for file, contents in zip(task.files, task.contents(), strict=True):
@@ -75,10 +75,12 @@ def write(
         total, needed = (sum(sum(task.files.values()) for task in group) for group in (tasks, left))
         if needed < total:
             _log.warning(f"Resuming: {readable(total - needed)} of {readable(total)} are already written.")
-        target.require_room(needed + sum(map(len, small.values())))
+        target.require_room(needed + sum(map(len, companions.values())))
         with progress.bar("Writing", total, total - needed) as advance:
             # One file of safetensors keeps every thread busy by itself.
             list(parallel.ahead(run, left, budget.threads) if format == "orbax" else map(run, left))
+        opened.require_unchanged()
+        small = describe(companions) | companions
         for name, data in small.items():
             target.write(target.stage / name, [data])
         top = [file.name for task in tasks for file in task.files if file.parent == target.stage]
@@ -93,18 +95,17 @@ class _Task:
     contents: Callable[[], Iterable[Iterable[Any]]]
 
 
-_Prepared = tuple[Config, dict[str, bytes], list[_Task]]
+_Prepared = tuple[Config, Callable[[dict[str, bytes]], dict[str, bytes]], list[_Task]]
+"""The config; what makes the format's own small files, given the source's; and the work on the tensors."""
 
 
 def _orbax(opened: Opened, stage: Path, budget: Budget) -> _Prepared:
     def task(job: orbax.Job) -> _Task:
         files = {array.file(shard): array.file_bytes(shard) for array, shard in job.shards}
-        return _Task(
-            files, lambda: (a.encode(data) for (a, _), data in zip(job.shards, job.read(), strict=True))
-        )
+        return _Task(files, lambda: layout.encode(job))
 
-    small, jobs = orbax.layout(opened, stage, budget.piece_bytes)
-    return opened.config, small, list(map(task, jobs))
+    layout = orbax.Layout(opened, stage, budget.piece_bytes)
+    return opened.config, layout.small_files, list(map(task, layout.jobs))
 
 
 def _safetensors(opened: Opened, stage: Path, budget: Budget) -> _Prepared:
@@ -115,7 +116,7 @@ def _safetensors(opened: Opened, stage: Path, budget: Budget) -> _Prepared:
     config, tensors = huggingface.export(opened)
     files = folder.split_into_files(tensors, FILE_BYTES)
     index = {folder.INDEX: json_bytes(folder.index_of(files))} if len(files) > 1 else {}
-    return config, index, list(map(task, files))
+    return config, lambda _: index, list(map(task, files))
 
 
 def _companions(source: Path | None, config: Config) -> dict[str, bytes]:

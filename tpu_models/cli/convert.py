@@ -22,13 +22,16 @@ def convert(
         str, typer.Option(help="float32, bfloat16 or float16. With auto, each tensor keeps its own.")
     ] = "auto",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
-    max_memory: Annotated[str, typer.Option(help="The most RAM to use, such as 800MB or 2GiB.")] = "2GiB",
+    max_memory: Annotated[
+        str | None,
+        typer.Option(help="The most RAM to use, such as 800MB. By default 2GiB, or what calibration needs."),
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint that is there.")
     ] = False,
 ) -> None:
     """Stream a checkpoint into another format. If it is interrupted, run it again to resume."""
-    limit = parse_size(max_memory)
+    limit = None if max_memory is None else parse_size(max_memory)
     from tpu_models.checkpoints.convert import convert as convert_checkpoint
     from weight_mapping.files import readable
 

@@ -1,5 +1,6 @@
 """`tpu-models train-draft`."""
 
+import hashlib
 import json
 import math
 import sys
@@ -76,6 +77,8 @@ def train_draft(
 
 def _identity(source: str, engine: EngineFlags) -> dict[str, Any]:
     """Changes when the model's answers would, as when a fine-tune is saved over the last one."""
+    from quantization import recipes
+    from tpu_models.checkpoints.quantized.corpus import read_corpus
     from weight_mapping import files, folder, hub
 
     path = hub.locate(source, engine.revision, weights=False)
@@ -84,9 +87,17 @@ def _identity(source: str, engine: EngineFlags) -> dict[str, Any]:
     stamps = (
         [] if hub.is_hub_id(source) else [files.modified(path / name) for name in folder.file_names(path)]
     )
-    return {
+    identity = {
         "name_or_path": source,
         "architectures": config.get("architectures") or [],
         "files": [path.name, *stamps],
         "loading": [engine.dtype, engine.quantization, engine.calibration, engine.weights],
     }
+    # A file's name says nothing about what it holds now.
+    if engine.quantization is not None and engine.quantization.partition(":")[0] not in recipes.NAMED:
+        identity["recipe"] = recipes.resolve(engine.quantization).to_dict()
+    if engine.calibration is not None:
+        identity["calibration"] = hashlib.sha256(read_corpus(engine.calibration).encode()).hexdigest()
+    if engine.kv_cache_dtype != "auto":
+        identity["kv_cache_dtype"] = engine.kv_cache_dtype
+    return identity

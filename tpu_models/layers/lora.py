@@ -48,6 +48,7 @@ class LoRA(nnx.Module):
 
     def gain(self, weight: jax.Array) -> jax.Array:
         """DoRA's factor for each output. As in its paper, no gradient passes through the norm."""
+        assert self.magnitude is not None
         return self.magnitude[...] / jax.lax.stop_gradient(jnp.linalg.norm(weight + self.delta(), axis=1))
 
     def merged(self, weight: jax.Array) -> jax.Array:

@@ -92,8 +92,10 @@ def _score(
         # The head runs within the model's own call, which is the only one that Qwix intercepts.
         return model(input_ids, readout=score, **given)
     logits = model(input_ids, **given)
-    layout = (given.get(name) for name in ("attention_mask", "position_ids", "segment_ids"))
-    return score(logits, DensePass.of(logits.shape[:2], *layout), lambda _, *rest: chunked.picked(*rest))
+    layout = {
+        name: given[name] for name in ("attention_mask", "position_ids", "segment_ids") if name in given
+    }
+    return score(logits, DensePass.of(logits.shape[:2], **layout), lambda _, *rest: chunked.picked(*rest))
 
 
 def _takes_readout(model: CausalLM) -> bool:

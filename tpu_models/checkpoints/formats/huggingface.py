@@ -58,7 +58,9 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
     found = {name: tensor.shape for name, tensor in tensors.items()}
     rules = (*architecture.rules_for(model.config), *([_SPARE_BIAS] if form else []))
     mapping = plan(rules, mapped_shapes(model), found, options)
-    spare = {name: tensors[name] for name, why in mapping.ignored.items() if why == _SPARE_BIAS.why}
+    spare: dict[str, Any] = {
+        name: tensors[name] for name, why in mapping.ignored.items() if why == _SPARE_BIAS.why
+    }
     if compare:
         _require_zero(spare)
     extras |= spare

@@ -7,7 +7,7 @@ a time, or one expert, and each is tuned on the errors of all before it.
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from tpu_models.checkpoints import tokenizer
 from tpu_models.checkpoints.quantized import corpus, quantize
 from tpu_models.checkpoints.variables import variables
 from tpu_models.kernels.base import Packed
-from tpu_models.layers.linear import Embedding, Matrix
+from tpu_models.layers.linear import Embedding, GroupedLinear, Matrix
 from tpu_models.layers.passes import DensePass
 from weight_mapping import progress
 from weight_mapping.arrays import materialize
@@ -36,12 +36,26 @@ from weight_mapping.tensor import Tensor, whole
 
 MAX_TOKENS = 32_768
 WINDOW = 512
+# The bytes that are held at once for each element, in copies of float32 or, for a Hessian, of float64.
+_ACTIVATION_BYTES = 24
+_HESSIAN_BYTES = 40
+_MATRIX_BYTES = 32
+_SCORE_BYTES = 16
+_COMPILER_BYTES = 384 << 20
 
 
 def apply(
-    model: Any, weights: quantize.Weights, recipe: recipes.Source, file: str | os.PathLike[str], folder: Path
+    model: Any,
+    weights: quantize.Weights,
+    recipe: recipes.Source,
+    file: str | os.PathLike[str],
+    folder: Path,
+    admit: Callable[[int], None] | None = None,
 ) -> dict[str, Weight]:
-    """As `quantize.apply`, calibrated on a text file with the tokenizer in `folder`."""
+    """As `quantize.apply`, calibrated on a text file with the tokenizer in `folder`.
+
+    `admit` hears how many bytes that will take at most, before it starts.
+    """
     recipe, text = recipes.resolve(recipe), corpus.read_corpus(file)
     size = max(2, min(WINDOW, model.config.max_position_embeddings))
     windows = corpus.windows(text, tokenizer.tokenizer_in(folder), size, MAX_TOKENS)
@@ -49,6 +63,8 @@ def apply(
     if tokens.max() >= model.config.vocab_size:
         raise CheckpointError(f"The tokenizer in {folder} gives token {tokens.max()}, which the model lacks.")
 
+    if admit is not None:
+        admit(peak_bytes(model, tokens.size))
     result = quantize.apply(model, weights, recipe)
     planned = [name for name in result if result[name] is not weights[name]]
     with jax.default_device(rounding.host()):
@@ -58,6 +74,20 @@ def apply(
         note += f", except for {summarize(rounded)}"
     model.quantization = dataclasses.replace(model.quantization, notes=(*model.quantization.notes, note))
     return result | solved
+
+
+def peak_bytes(model: Any, tokens: int) -> int:
+    """A bound on what calibration adds to the process: a layer's activations, and solving one matrix."""
+    activations = solving = 0
+    for layer in quantize.matrices(model.layers).values():
+        *_, first, second = layer.weight.get_value().shape
+        grouped = isinstance(layer, GroupedLinear)
+        inputs = first if grouped else second
+        rows = tokens * (getattr(model.config, "num_experts_per_tok", 1) if grouped else 1)
+        activations = max(activations, _ACTIVATION_BYTES * rows * (first + second))
+        solving = max(solving, _HESSIAN_BYTES * inputs**2 + _MATRIX_BYTES * first * second)
+    scores = _SCORE_BYTES * model.config.num_attention_heads * min(tokens, WINDOW) ** 2
+    return _COMPILER_BYTES + activations + solving + scores
 
 
 def _run(model: Any, weights: quantize.Weights, tokens: np.ndarray) -> dict[str, Stored]:

@@ -32,7 +32,7 @@ class DraftFolder(Destination):
             raise CheckpointError(
                 f"Training needs a local folder, not {path}. Copy the draft there afterwards."
             )
-        super().__init__(path, overwrite=False)
+        super().__init__(path, overwrite=True)  # `held` decides what may be there.
         self.stage = self.path / "training"
         self.state = self.stage / "state.safetensors"
 

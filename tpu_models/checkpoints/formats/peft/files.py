@@ -91,7 +91,7 @@ class Files:
         """That of a layer `[out, in]`, and its other parts."""
         rank, scale = self.rank_and_scale(name)
         outputs, inputs = shape
-        wanted = {keys[0]: (rank, inputs), keys[1]: (outputs, rank)}
+        wanted: dict[str, tuple[Any, ...]] = {keys[0]: (rank, inputs), keys[1]: (outputs, rank)}
         if self.config.get("use_dora"):
             wanted[MAGNITUDE] = (outputs,)
         if self.config.get("lora_bias"):
