@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import logging
-import math
 import os
 from typing import Any
 
@@ -66,13 +65,13 @@ def convert(
 
 
 def _admit_calibration(limit: int | None, size: int) -> None:
-    """A limit that was asked for holds. The default one gives way, since calibration cannot work in pieces."""
+    """A limit that was asked for holds. The default gives way, since calibration cannot be split."""
     needed = psutil.Process().memory_info().rss + size
     if limit is not None and needed > limit:
+        enough = (needed // 2**26 + 2) * 64  # With room for the next run to start a little larger.
         raise ConfigError(
             f"Calibration needs up to {readable(needed)} of memory, which is over the limit of "
-            f"{readable(limit)}. Pass --max-memory {math.ceil(needed / 2**20 / 64 + 1) * 64}MiB, or "
-            "calibrate on a shorter text."
+            f"{readable(limit)}. Pass --max-memory {enough}MiB, or calibrate on a shorter text."
         )
     if limit is None and needed > DEFAULT_MEMORY:
         _log.warning(
