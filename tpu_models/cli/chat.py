@@ -26,7 +26,8 @@ def chat(
 
     check_files(image, video)
     sampling.params()
-    llm, messages = engine.open(model, [lora]), opening(system)
+    llm = engine.open(model, [lora])
+    messages = opening(system)
     # Fails now if the model cannot chat.
     llm.frontend.render([*messages, user_message("Hello", image, video)])
     print("Ctrl-C stops an answer, /reset starts anew, and /exit or Ctrl-D leaves.", file=sys.stderr)

@@ -28,7 +28,9 @@ def section(title: str) -> Callable[..., Any]:
     return lambda text, *names, **more: typer.Option(*names, help=text, rich_help_panel=title, **more)
 
 
-_model, _engine, _sampling = section("Model"), section("Engine"), section("Sampling")
+_model = section("Model")
+_engine = section("Engine")
+_sampling = section("Sampling")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ def read_stdin() -> str:
 
 def read_prompts(path: str) -> list[Any]:
     """Each is a string, a conversation or a dict of token ids. Blank lines are skipped."""
-    text, is_json = read_text(path, MAX_BYTES), path.lower().endswith((".jsonl", ".ndjson", ".json"))
+    text = read_text(path, MAX_BYTES)
+    is_json = path.lower().endswith((".jsonl", ".ndjson", ".json"))
     lines = {f"{path}, line {n}": line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     if is_json and text.lstrip().startswith("["):
         values = {f"{path}, entry {n}": value for n, value in enumerate(_json(text, path, "a JSON list"), 1)}

@@ -13,7 +13,9 @@ from weight_mapping.errors import ConfigError
 
 _EXTRA = ("fastapi", "uvicorn", "prometheus_client", "httpx")
 Repeated = list[str] | None
-_server, _safety, _hosts = section("Server"), section("Safety"), section("Many hosts")
+_server = section("Server")
+_safety = section("Safety")
+_hosts = section("Many hosts")
 
 
 def serve(

@@ -85,7 +85,8 @@ class Settings:
 
     def fitted(self, config: DecoderConfig, layout: Layout, page: Any, budget: int) -> "Settings":
         """With the pool sized. `page` is one abstract page of every pool; `budget` is bytes per device."""
-        length, groups = self.max_model_len or context_of(config), len(layout.groups)
+        length = self.max_model_len or context_of(config)
+        groups = len(layout.groups)
         if length > self.max_context:
             limit = f"The kernels take {self.max_context} tokens in a sequence with this `block_size`"
             if self.max_model_len:
@@ -118,7 +119,8 @@ class Settings:
 
 def context_of(config: DecoderConfig) -> int:
     """The longest sequence that a model is made for. Some configs leave their RoPE factor out of it."""
-    length, rope = config.max_position_embeddings, config.rope
+    length = config.max_position_embeddings
+    rope = config.rope
     if isinstance(rope, YarnRope):
         return max(length, int(rope.original_max_position_embeddings * rope.factor))
     return max(length, int(length * rope.factor)) if isinstance(rope, LinearRope) else length

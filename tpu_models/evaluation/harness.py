@@ -65,8 +65,11 @@ class HarnessModel(TemplateLM):
                 self.llm.max_model_len, options.get("max_model_len") or config.max_position_embeddings
             )
         check_number("max_length", max_length, Integral, 2, self.llm.max_model_len)
-        self.max_length, self._vocab_size = max_length, config.vocab_size
-        self._prefix, self._add_bos, self._think_end = prefix_token_id, add_bos_token, think_end_token
+        self.max_length = max_length
+        self._vocab_size = config.vocab_size
+        self._prefix = prefix_token_id
+        self._add_bos = add_bos_token
+        self._think_end = think_end_token
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._template_args = {**(chat_template_args or {}), **thinking}
 
@@ -124,7 +127,10 @@ class HarnessModel(TemplateLM):
         return [sum(next(scores)[0] for _ in text) for text in texts]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        work, stops, lengths, texts = [], [], [], []
+        work = []
+        stops = []
+        lengths = []
+        texts = []
         for context, given in (request.args for request in requests):
             tokens = self.tok_encode(context) or [self.prefix_token_id]
             capacity, params, until = self._generation(given, len(tokens))
@@ -180,7 +186,8 @@ class HarnessModel(TemplateLM):
     def _generation(self, given: dict[str, Any], length: int) -> tuple[int, SamplingParams, list[str]]:
         """From a task's `generation_kwargs`: the longest prompt, how to sample, and the stops."""
         settings = dict(normalize_gen_kwargs(given, _NEW_TOKENS))
-        end, max_tokens = self.tokenizer.eos_token, settings.pop("max_gen_toks")
+        end = self.tokenizer.eos_token
+        max_tokens = settings.pop("max_gen_toks")
         until = [stop for stop in handle_stop_sequences(settings.pop("until"), end) if stop]
         if (capacity := self.max_length - max_tokens) < 1:
             raise ConfigError(

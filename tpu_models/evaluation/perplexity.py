@@ -45,7 +45,11 @@ def _dense(model: Any, tokens: jax.Array) -> jax.Array:
 
 def measure(windows: Iterable[Sequence[int]], model: Scorer, against: Scorer | None = None) -> Quality:
     """Score each window on its own."""
-    count, loss, other_loss, kl, agreed = 0, 0.0, 0.0, 0.0, 0
+    count = 0
+    loss = 0.0
+    other_loss = 0.0
+    kl = 0.0
+    agreed = 0
     for window in windows:
         targets = np.arange(len(window) - 1), np.asarray(window[1:])
         count += len(window) - 1
@@ -60,7 +64,8 @@ def measure(windows: Iterable[Sequence[int]], model: Scorer, against: Scorer | N
         other_loss -= theirs[targets].sum(dtype=np.float64)
         agreed += int((ours.argmax(1) == theirs.argmax(1)).sum())
         for start in range(0, len(ours), _ROWS):
-            p, q = theirs[start : start + _ROWS], ours[start : start + _ROWS]
+            p = theirs[start : start + _ROWS]
+            q = ours[start : start + _ROWS]
             kl += (np.exp(p) * (p - q)).sum(dtype=np.float64)
     if not count:
         raise InputError("There is no token to predict.")

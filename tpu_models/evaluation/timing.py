@@ -32,7 +32,9 @@ def decode_speed(llm: LLM, batch: int, steps: int, context: int = 0, **sampling:
 
 def answer_speed(llm: LLM, prompts: Sequence[Any], max_tokens: int, temperature: float = 0) -> float:
     """Tokens a second over real prompts, one at a time, from each answer's first token to its last."""
-    params, tokens, seconds = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=0), 0, 0.0
+    params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=0)
+    tokens = 0
+    seconds = 0.0
     for prompt in prompts:
         chats = isinstance(prompt, str) and llm.get_tokenizer().chat_template
         deltas = llm.stream([{"role": "user", "content": prompt}] if chats else prompt, params)

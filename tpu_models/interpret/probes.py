@@ -69,7 +69,8 @@ class _Routing(_Output):
     count: int
 
     def __call__(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, live: Any = None) -> jax.Array:
-        chosen, weights = self._through("chosen", chosen), self._through("weights", weights)
+        chosen = self._through("chosen", chosen)
+        weights = self._through("weights", weights)
         known = (chosen >= 0) & (chosen < self.count)
         # On a mesh the experts are an argument of a jitted function, which must not see their probe.
         plain: Any = object.__new__(type(self).__bases__[1])

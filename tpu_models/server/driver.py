@@ -42,7 +42,8 @@ class Driver:
         """A job and whether it is added or dropped. None ends the thread."""
 
     def start(self, on_failure: Callable[[], None]) -> None:
-        self._loop, self._on_failure = asyncio.get_running_loop(), on_failure
+        self._loop = asyncio.get_running_loop()
+        self._on_failure = on_failure
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 

@@ -21,7 +21,10 @@ class Gate:
     """Leaves the body in `scope["body"]`, and cancels the app's task when the client goes away."""
 
     def __init__(self, app: ASGIApp, options: Options, metrics: Metrics, on_loopback: bool) -> None:
-        self._app, self._options, self._metrics, self._on_loopback = app, options, metrics, on_loopback
+        self._app = app
+        self._options = options
+        self._metrics = metrics
+        self._on_loopback = on_loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
@@ -45,7 +48,8 @@ class Gate:
             answer.result()
 
     def _check(self, scope: Scope, headers: Headers) -> None:
-        options, origin = self._options, headers.get("origin")
+        options = self._options
+        origin = headers.get("origin")
         # Browsers name the page behind every POST, whatever its content type.
         if origin is not None and not {origin, "*"} & set(options.origins):
             raise ApiError(f"Web pages at {origin:.80} may not call this server. See --allowed-origins.", 403)
@@ -64,7 +68,8 @@ class Gate:
                 raise ApiError(f"To be called as {host:.80}, this server needs --api-key.", 403)
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes:
-        most, body = self._options.max_body_bytes, bytearray()
+        most = self._options.max_body_bytes
+        body = bytearray()
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
                 while max(len(body), int(headers.get("content-length", 0))) <= most:

@@ -21,7 +21,8 @@ async def read_messages(messages: Sequence[Message], options: Options) -> list[d
     parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
     if sum(not isinstance(part, Text) for part in parts) > options.max_images:
         raise ApiError(f"A request may have {options.max_images} images and videos. See --max-images.")
-    room, plain = options.max_body_bytes, list[dict[str, Any]]()
+    room = options.max_body_bytes
+    plain: list[dict[str, Any]] = []
     for part in parts:
         if isinstance(part, Text):
             plain.append({"type": "text", "text": part.text})
@@ -31,7 +32,8 @@ async def read_messages(messages: Sequence[Message], options: Options) -> list[d
         if (room := room - len(data)) < 0:
             raise ApiError(f"The images and videos are past the limit of {options.max_body_bytes:,} bytes.")
         plain.append({"type": kind, kind: data})
-    rest, dumped = iter(plain), [message.model_dump(exclude_none=True) for message in messages]
+    rest = iter(plain)
+    dumped = [message.model_dump(exclude_none=True) for message in messages]
     for message in dumped:
         if isinstance(message.get("content"), list):
             message["content"] = [next(rest) for _ in message["content"]]
@@ -92,7 +94,8 @@ async def _fetch(url: str, domains: Sequence[str], most: int) -> bytes:
 
 
 def _is_listed(url: httpx.URL, domains: Sequence[str]) -> bool:
-    host, port = f"[{url.host}]" if ":" in url.host else url.host, url.port
+    host = f"[{url.host}]" if ":" in url.host else url.host
+    port = url.port
     port = {"http": 80, "https": 443}.get(url.scheme, 0) if port is None else port
     return 0 < port < 2**16 and any(domain.lower() in (host, f"{host}:{port}") for domain in domains)
 

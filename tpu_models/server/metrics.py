@@ -28,7 +28,8 @@ _COUNTERS = {
 
 class Metrics(Collector):
     def __init__(self, stats: Callable[[], Mapping[str, Any]]) -> None:
-        self._stats, self._registry = stats, CollectorRegistry()
+        self._stats = stats
+        self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "tpu_models", "registry": self._registry}
         self.responses = Counter("responses", "HTTP responses.", ["status"], **own)
         self.requests = Counter("requests", "Requests that reached the engine.", ["outcome"], **own)

@@ -27,7 +27,8 @@ _KEEP_ALIVE_SECONDS = 75
 
 class Server(uvicorn.Server):
     def __init__(self, llm: LLM, adapters: Adapters, options: Options, claimed: socket.socket) -> None:
-        self._options, self._claimed = options, claimed
+        self._options = options
+        self._claimed = claimed
         self._leads = hosts.spans_hosts(llm.engine.mesh)
         self.driver = Driver(llm.engine, options, Leader(adapters) if self._leads else None)
         config = uvicorn.Config(

@@ -57,7 +57,8 @@ class Encoder(StepInput):
     def set_model(self, model: CausalLM, weights: list[Any]) -> None:
         self._weights = weights
         self._program = encoder_program(jax.tree.structure(model), self._mesh)
-        self._width, self._dtype = model.config.hidden_size, model.embed_tokens.dtype
+        self._width = model.config.hidden_size
+        self._dtype = model.embed_tokens.dtype
 
     def reset(self) -> None:
         self._cache.clear()
@@ -80,7 +81,8 @@ class Encoder(StepInput):
                 positions if batch.positions.ndim > 1 else positions[:, 0]
             )
             for piece in attached.within(start, end):
-                first, last = max(start, piece.start), min(end, piece.end)
+                first = max(start, piece.start)
+                last = min(end, piece.end)
                 rows = slice(row + first - start, row + last - start)
                 features: Any = batch.payloads[-1]
                 features.replaces_T[rows] = True

@@ -33,7 +33,10 @@ class _Mixture(nnx.Module):
     gathering an adapter for each."""
 
     def __init__(self, a: jax.Array, b: jax.Array, chosen_T: jax.Array, own: nnx.Module | None) -> None:
-        self.a, self.b, self.chosen_T, self.own = nnx.data(a), nnx.data(b), nnx.data(chosen_T), nnx.data(own)
+        self.a = nnx.data(a)
+        self.b = nnx.data(b)
+        self.chosen_T = nnx.data(chosen_T)
+        self.own = nnx.data(own)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         slots, rank, _ = self.a.shape

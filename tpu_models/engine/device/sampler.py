@@ -119,7 +119,9 @@ class Sampler:
         return sampling.restrict(logits, allowed)
 
     def _penalize(self, logits: jax.Array, rows: Sequence[Row]) -> jax.Array:
-        size, (unused, vocab_size), params = len(logits), self._shape, [request.params for request, _ in rows]
+        size = len(logits)
+        unused, vocab_size = self._shape
+        params = [request.params for request, _ in rows]
         if self._history is None:
             shapes = (jax.ShapeDtypeStruct(self._shape, kind, sharding=self._replicated) for kind in "fi")
             self._history = History(*map(allocate, shapes))
@@ -129,7 +131,8 @@ class Sampler:
             if _is_penalized(request):
                 slots[index] = slot = self._pending.index(request)
                 tokens = self._catch_up(slot, request)
-                fresh[index, : len(tokens)], drafts[index, :depth] = tokens, request.drafts[:depth]
+                fresh[index, : len(tokens)] = tokens
+                drafts[index, :depth] = request.drafts[:depth]
         penalties = Penalties(
             slots,
             column([p.repetition_penalty for p in params], size, np.float32, 1),
@@ -157,7 +160,8 @@ def _is_penalized(request: Request) -> bool:
 
 
 def _history(request: Request, vocab_size: int) -> History:
-    bias, tokens = np.zeros(vocab_size, np.float32), np.array(request.tokens)
+    bias = np.zeros(vocab_size, np.float32)
+    tokens = np.array(request.tokens)
     if given := request.params.logit_bias:
         values = np.fromiter(given.values(), np.float64)
         bias[np.fromiter(given, np.int64)] = np.where(values > -1e30, np.minimum(values, 1e30), -np.inf)

@@ -15,7 +15,9 @@ REPORTED = 20
 _BLOCK = 256
 _SMALL_K = 64
 
-IN_PROMPT, ENDS, ONCE = 1, 2, 4
+IN_PROMPT = 1
+ENDS = 2
+ONCE = 4
 """A mark is these flags plus `ONCE` for each time the token was generated."""
 
 
@@ -54,7 +56,8 @@ class History(NamedTuple):
 @jax.jit
 def greedy(logits_RV: jax.Array) -> jax.Array:
     """Two plain reductions, which XLA vectorizes and an argmax it does not."""
-    size, peak = logits_RV.shape[-1], logits_RV.max(-1, keepdims=True)
+    size = logits_RV.shape[-1]
+    peak = logits_RV.max(-1, keepdims=True)
     token = jnp.where(logits_RV == peak, jnp.arange(size, dtype=jnp.int32), size).min(-1)
     return jnp.where(jnp.isfinite(peak[:, 0]) & (token < size), token, NO_TOKEN)
 
@@ -131,7 +134,8 @@ def penalize(logits_RV: jax.Array, history: History, penalties: Penalties) -> tu
     history = history._replace(marks=history.marks.at[slot, penalties.fresh].add(ONCE, mode="drop"))
     bias, marks = (table.at[penalties.slot].get(mode="fill", fill_value=0) for table in history)
     marks = marks.at[jnp.arange(len(marks))[:, None], penalties.drafts].add(ONCE, mode="drop")
-    x, count = logits_RV + bias, marks // ONCE
+    x = logits_RV + bias
+    count = marks // ONCE
     x = jnp.where(marks & ~ENDS, jnp.where(x > 0, x / repetition, x * repetition), x)
     x -= frequency * count + presence * (count > 0)
     return jnp.where(too_short & (marks & ENDS > 0), -jnp.inf, x), history

@@ -103,7 +103,8 @@ def _pack(layer: Matrix, backend: Backend) -> None:
 
 
 def _arrange(layer: Matrix, backend: Backend, mesh: Mesh | None) -> None:
-    weight, axes = layer.weight.get_value(), axes_of(layer.weight)
+    weight = layer.weight.get_value()
+    axes = axes_of(layer.weight)
     if isinstance(weight, Packed):
         return
 

@@ -95,7 +95,8 @@ class Chat:
             elif markup.serial_history:
                 messages = list(history.serial(messages))
         if tools and not self._shows(template, markup)[0]:
-            messages, tools = history.taught(messages, tools, markup), []
+            messages = history.taught(messages, tools, markup)
+            tools = []
         return markup.adapt(messages, tools)
 
     def _probe(self, template: str, markup: Format) -> tuple[bool, bool]:

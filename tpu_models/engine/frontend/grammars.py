@@ -42,7 +42,8 @@ class Grammar:
     """Writes one grammar. Each method returns a piece of Lark that may stand in a rule."""
 
     def __init__(self, special: Callable[[str], int | None]) -> None:
-        self._special, self._size = special, 0
+        self._special = special
+        self._size = 0
         self._rules: list[str] = []
         self._nested: list[dict[str, str]] = []
 
@@ -108,7 +109,8 @@ class Compiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, *, timed: bool) -> None:
         self._timed = timed
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(64)(self._compile)
 
@@ -203,7 +205,9 @@ class Matcher:
     """One completion's place in a grammar: the `Constraint` of a request."""
 
     def __init__(self, compiled: Any, mask: Callable[[Any], np.ndarray], ends: np.ndarray) -> None:
-        self._compiled, self._mask, self._ends = compiled, mask, ends
+        self._compiled = compiled
+        self._mask = mask
+        self._ends = ends
 
     def allowed(self, drafts: Sequence[int]) -> np.ndarray:
         # A draft may lead to a dead end, from which a matcher does not come back.

@@ -57,7 +57,8 @@ def judging(
 ) -> Asking[Moderation | list[Moderation]]:
     policy = read_categories(categories)
     several = isinstance(messages, list | tuple) and not is_conversation(messages)
-    given, prompts = messages if several else [messages], []
+    given = messages if several else [messages]
+    prompts = []
     labels = [f"Conversation {n} of {len(given)}: " * (len(given) > 1) for n in range(1, len(given) + 1)]
     for label, conversation in zip(labels, given, strict=True):
         try:
@@ -152,7 +153,8 @@ def _parts(frontend: Frontend, content: Any) -> list[Any]:
 def _score(
     frontend: Frontend, prompt: dict[str, Any], output: CompletionOutput, flagged: bool
 ) -> Asking[float]:
-    tokenizer, tokens = frontend.tokenizer, output.token_ids
+    tokenizer = frontend.tokenizer
+    tokens = output.token_ids
     decode = tokenizer.decoder(True)
     # Llama Guard begins with a blank line.
     at = next(index for index, token in enumerate(tokens) if decode([token]).strip())

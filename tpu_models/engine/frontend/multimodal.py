@@ -37,12 +37,15 @@ class Attacher:
     def attach(self, prompt: Any, tokens: list[int], max_tokens: int) -> tuple[list[int], Attachments | None]:
         """The prompt's tokens with each placeholder expanded, at most `max_tokens` of them."""
         given = prompt if isinstance(prompt, Mapping) else {}
-        sources, options = self.sources(given.get("multi_modal_data")), given.get("mm_processor_kwargs") or {}
+        sources = self.sources(given.get("multi_modal_data"))
+        options = given.get("mm_processor_kwargs") or {}
         if self.processor is None:
             return tokens, None
         if not isinstance(options, Mapping):
             raise InputError(f"`mm_processor_kwargs` must be a dict, not {options!r:.80}.")
-        items, capacity, options = list["Item"](), max_tokens, {**self.processor.options, **options}
+        items = list["Item"]()
+        capacity = max_tokens
+        options = {**self.processor.options, **options}
         for kind in self.tokens:
             own = []
             for number, source in enumerate(sources.get(kind, ()), 1):
@@ -51,7 +54,8 @@ class Attacher:
                 except InputError as error:
                     raise InputError(f"{kind.capitalize()} {number}: {error}") from None
                 capacity -= item.rows * len(item.pieces)
-            tokens, items = _expanded(self.processor, kind, tokens, own), items + own
+            tokens = _expanded(self.processor, kind, tokens, own)
+            items = items + own
         if len(tokens) > max_tokens:
             raise InputError(
                 f"The prompt is too long: with its images it has {len(tokens)} tokens, and `max_model_len` "
@@ -90,8 +94,10 @@ def _as_list(kind: str, value: Any) -> list[Any]:
 
 def _expanded(processor: "Processor", kind: str, tokens: list[int], items: list["Item"]) -> list[int]:
     """Token ids from transformers' processor are expanded already, and stay as they are."""
-    filled, placeholder = processor.tokens[kind], processor.placeholder(kind)
-    rows, marks = sum(item.rows * len(item.pieces) for item in items), tokens.count(placeholder)  # type: ignore[arg-type]
+    filled = processor.tokens[kind]
+    placeholder = processor.placeholder(kind)
+    rows = sum(item.rows * len(item.pieces) for item in items)
+    marks = tokens.count(placeholder)  # type: ignore[arg-type]
     if tokens.count(filled) == rows and (items or not marks):
         return tokens
     if placeholder is None:
@@ -112,10 +118,12 @@ def _expanded(processor: "Processor", kind: str, tokens: list[int], items: list[
 
 
 def _pieces(kind: str, filled: np.ndarray, items: list["Item"]) -> list[Piece]:
-    places, pieces = np.flatnonzero(filled), []
+    places = np.flatnonzero(filled)
+    pieces = []
     for item in (item for item in items if item.kind == kind):
         for pixels in item.pieces:
-            own, places = places[: item.rows], places[item.rows :]
+            own = places[: item.rows]
+            places = places[item.rows :]
             if own[-1] - own[0] >= item.rows:
                 raise InputError(f"The prompt's {kind} tokens are not laid out as its {kind}s need.")
             key = hashlib.sha256(f"{kind}{pixels.shape}".encode() + pixels.tobytes()).digest()

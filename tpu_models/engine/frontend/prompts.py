@@ -33,7 +33,8 @@ def split_prompt(prompt: Any) -> tuple[str | None, Any]:
         return prompt, None
     if not isinstance(prompt, Mapping):
         return None, prompt
-    text, tokens = prompt.get("prompt"), prompt.get("prompt_token_ids")
+    text = prompt.get("prompt")
+    tokens = prompt.get("prompt_token_ids")
     known = set(prompt) <= _PROMPT_KEYS
     if not known or not (isinstance(text, str) or (text is None and tokens is not None)):
         raise InputError(

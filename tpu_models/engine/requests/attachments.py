@@ -39,6 +39,7 @@ class Attachments:
         """`[end - start, axes]`. Past the prompt, text counts on from its largest position."""
         if self.positions is None:
             return np.arange(start, end)[:, None]
-        (length, axes), following = self.positions.shape, self.positions[-1].max() + 1
+        length, axes = self.positions.shape
+        following = self.positions[-1].max() + 1
         later = following + np.arange(max(start - length, 0), end - length)
         return np.vstack([self.positions[start:end], later[:, None].repeat(axes, axis=1)])

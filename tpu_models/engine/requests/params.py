@@ -21,7 +21,10 @@ class _UnsetInt(int):
     pass
 
 
-_ONE, _ZERO, _OFF, _SIXTEEN = _UnsetFloat(1), _UnsetFloat(0), _UnsetInt(0), _UnsetInt(16)
+_ONE = _UnsetFloat(1)
+_ZERO = _UnsetFloat(0)
+_OFF = _UnsetInt(0)
+_SIXTEEN = _UnsetInt(16)
 
 # field: (kind, minimum, maximum)
 _RANGES: dict[str, tuple[type, float, float]] = {

@@ -31,7 +31,8 @@ class Layout:
     @classmethod
     def of(cls, specs: Sequence[CacheSpec]) -> "Layout":
         size = math.gcd(*Counter(specs).values())
-        seen, places = Counter[CacheSpec](), []
+        seen = Counter[CacheSpec]()
+        places = []
         groups: dict[Hashable, tuple[int, CacheSpec]] = {}
         pools: dict[Hashable, tuple[int, CacheSpec]] = {}
         for spec in specs:
@@ -57,7 +58,8 @@ class PagePool:
     """Page ids from 1 to `count`. A page with a key stays findable after its release, until it is needed."""
 
     def __init__(self, count: int) -> None:
-        self.count, self.peak = count, 0
+        self.count = count
+        self.peak = 0
         self._users: dict[int, int] = {}
         self._spare: list[int] = []
         self._touched = 0
@@ -132,10 +134,14 @@ class PageTables:
         caching: bool,
         lookahead: int = 0,
     ) -> None:
-        self.layout, self.size, self.caching = layout, size, caching
+        self.layout = layout
+        self.size = size
+        self.caching = caching
         self.pool = PagePool(count)
         self.tables = np.zeros((len(layout.groups), slots + 1, -(-max_length // size)), np.int32)
-        self._max_length, self._lookahead, self._peek = max_length, lookahead, min(lookahead, 1)
+        self._max_length = max_length
+        self._lookahead = lookahead
+        self._peek = min(lookahead, 1)
         self._held: dict[int, _Holding] = {}
         self._changed: list[tuple[int, int, int]] = []
         """A slot, and the columns from a first to an end."""
@@ -166,7 +172,8 @@ class PageTables:
         root = request.submission.cache_key
         attachments = request.submission.attachments
         for page in range(len(hashes), end // self.size if self.caching else 0):
-            first, last = page * self.size, (page + 1) * self.size + self._peek
+            first = page * self.size
+            last = (page + 1) * self.size + self._peek
             tokens = array("i", request.tokens[first:last])
             seen = attachments.identity(first, last) if attachments else b""
             hashes.append(hashlib.sha256((hashes[-1] if hashes else root) + tokens.tobytes() + seen).digest())
@@ -174,7 +181,8 @@ class PageTables:
 
     def cached_prefix(self, request: Request, limit: int) -> int:
         """The longest prefix, up to `limit` tokens, after which every group has all that it can still see."""
-        runs, best = [0] * len(self.layout.groups), 0
+        runs = [0] * len(self.layout.groups)
+        best = 0
         for count, name in enumerate(self.hashes(request, limit)[: limit // self.size], 1):
             runs = [run + 1 if self.pool.find((group, name)) else 0 for group, run in enumerate(runs)]
             if all(
@@ -185,7 +193,8 @@ class PageTables:
 
     def open(self, request: Request) -> int:
         """Take hold of the cached pages that lead to `request.computed`, and say how many they are."""
-        end, firsts = request.computed // self.size, self._firsts(request.computed)
+        end = request.computed // self.size
+        firsts = self._firsts(request.computed)
         self._held[request.slot] = _Holding(firsts, end, end)
         request.capacity = request.next_page_event = 0
         for group, first in enumerate(firsts):
@@ -196,7 +205,8 @@ class PageTables:
 
     def grow(self, request: Request, length: int) -> bool:
         """Make room for `length` tokens in every group, or change nothing and return False."""
-        held, end = self._held[request.slot], -(-min(length + self._lookahead, self._max_length) // self.size)
+        held = self._held[request.slot]
+        end = -(-min(length + self._lookahead, self._max_length) // self.size)
         if end > held.end:
             if (end - held.end) * len(held.firsts) > self.pool.free:
                 return False
@@ -209,10 +219,8 @@ class PageTables:
 
     def advance(self, request: Request) -> None:
         """After a step: publish the pages that are now full, and release those that are out of reach."""
-        held, full = (
-            self._held[request.slot],
-            min(request.computed, self.hashable_length(request)) // self.size,
-        )
+        held = self._held[request.slot]
+        full = min(request.computed, self.hashable_length(request)) // self.size
         if self.caching and full > held.published:
             names = self.hashes(request, full * self.size)[held.published : full]
             for group, pages in enumerate(self.tables[:, request.slot, held.published : full].tolist()):

@@ -251,7 +251,9 @@ def _refusal(error: ValidationError, given: Object) -> ApiError:
     """Of a union's complaints, the one that got furthest into the body, and then one not about a type."""
 
     def path(entry: Any) -> list[str | int]:
-        steps, value, is_missing = [], given, entry["type"] == "missing"
+        steps = []
+        value = given
+        is_missing = entry["type"] == "missing"
         for step in entry["loc"][: -1 if is_missing else None]:  # It also names the members of unions.
             if step in value if isinstance(value, dict) else isinstance(value, list) and type(step) is int:
                 steps.append(step)

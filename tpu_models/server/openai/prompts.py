@@ -52,7 +52,8 @@ def for_chat(frontend: Frontend, body: bodies.Chat, messages: list[Object]) -> l
 
 
 def tokenize(frontend: Frontend, body: bodies.Tokenize, messages: list[Object]) -> Object:
-    tokenizer, text = frontend.tokenizer, body.prompt
+    tokenizer = frontend.tokenizer
+    text = body.prompt
     if (text is None) != bool(messages):
         raise ApiError("Give either `prompt` or `messages`.", param="prompt")
     prompt: Object = {}
@@ -89,7 +90,8 @@ def _params(body: bodies.Generation, **own: Any) -> SamplingParams:
     }
     if body.max_tokens is not None:
         given["max_tokens"] = body.max_tokens or 1
-    kind, described = body.response_format.type, body.response_format.json_schema
+    kind = body.response_format.type
+    described = body.response_format.json_schema
     if (kind == "json_schema") != (described is not None):
         raise ApiError(
             "The type `json_schema` and the field of that name go together.", param="response_format"

@@ -44,7 +44,8 @@ class SpeculativeConfig:
         for field in fields(cls):
             if field.name in given and field.name not in _ONLY["eagle3"] | {"method"}:
                 check_number(field.name, given[field.name], Integral, 1, MAX_DRAFTS)
-        shortest, longest = given.get("prompt_lookup_min"), given.get("prompt_lookup_max")
+        shortest = given.get("prompt_lookup_min")
+        longest = given.get("prompt_lookup_max")
         if shortest and longest and shortest > longest:
             raise ConfigError("`prompt_lookup_min` exceeds `prompt_lookup_max`.")
         lookups: dict[str, Any] = {
@@ -64,7 +65,8 @@ class SpeculativeConfig:
 
         if self.method != "eagle3":
             return None
-        draft, recipe = open_draft(self.model, target, revision=self.revision), self.quantization
+        draft = open_draft(self.model, target, revision=self.revision)
+        recipe = self.quantization
         if recipe == "auto":
             recipe = "none" if target.embed_tokens.dtype == "float32" else policy.draft_quantization
         if recipe != "none":

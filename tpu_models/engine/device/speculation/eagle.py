@@ -97,8 +97,11 @@ class EagleProposer(Proposer):
     def __init__(
         self, target: CausalLM, draft: Eagle3, backend: Backend, mesh: Mesh | None, max_drafts: int
     ) -> None:
-        self.taps, self._backend, self._mesh = draft.taps, backend, mesh
-        self._draft, self._max_drafts = draft, max_drafts
+        self.taps = draft.taps
+        self._backend = backend
+        self._mesh = mesh
+        self._draft = draft
+        self._max_drafts = max_drafts
         groups = Layout.of(target.cache_specs).groups
         if not any(spec.reach == Full() for spec in groups):
             groups += (replace(draft.cache_specs[0], reach=Full()),)
@@ -139,7 +142,8 @@ class EagleProposer(Proposer):
                 self._chain(idle, rows, states, {}, 1)
 
     def propose(self, plans: Sequence[StepPlan], step: Computed, sampled: Tokens, count: int) -> Tokens:
-        tokens, last_rows = np.zeros(len(step.batch.tokens), np.int32), {}
+        tokens = np.zeros(len(step.batch.tokens), np.int32)
+        last_rows = {}
         for row, (request, start, end) in step.placed:
             # Rows after a rejection get any token. Nothing sees them before they are written again.
             following = request.tokens[start + 1 : end + 1] + sampled.get(request, [])
@@ -159,7 +163,8 @@ class EagleProposer(Proposer):
         return self._chain(nexts, rows, states, last_rows, count)
 
     def reveal(self) -> Tokens:
-        (tokens, placed, count), self._proposed = self._proposed, (None, [], 0)
+        tokens, placed, count = self._proposed
+        self._proposed = (None, [], 0)
         guesses = np.asarray(tokens)[:count].T.tolist() if placed else []
         return {request: guesses[row] for row, (request, _, _) in placed}
 

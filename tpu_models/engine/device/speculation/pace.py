@@ -27,11 +27,14 @@ class _Times:
 
 class Pace:
     def __init__(self, max_drafts: int, fixed: bool) -> None:
-        self.max_drafts, self.fixed = max_drafts, fixed
+        self.max_drafts = max_drafts
+        self.fixed = fixed
         self._times: defaultdict[int, _Times] = defaultdict(_Times)
         """By the batch's size, in powers of two: spare arithmetic makes drafts cheap only in small ones."""
         self._accepted = self._rejected = 0.0
-        self._last, self._steady, self._upwards = 0, 0, True
+        self._last = 0
+        self._steady = 0
+        self._upwards = True
 
     def choose(self, batch: int) -> int:
         if self.fixed:
@@ -39,10 +42,8 @@ class Pace:
         times = self._times[batch.bit_length()]
         if not times.known(0):
             return 0
-        rate, counts = (
-            (self._accepted + 0.5) / (self._accepted + self._rejected + 1),
-            range(self.max_drafts + 1),
-        )
+        rate = (self._accepted + 0.5) / (self._accepted + self._rejected + 1)
+        counts = range(self.max_drafts + 1)
         # Times are from different moments, and a lucky one must not make a draft look cheaper than none.
         plain = times.of(0)
         seconds = [plain, *(max(times.of(count), plain * (1 + _LEAST_COST)) for count in counts[1:])]
@@ -52,7 +53,8 @@ class Pace:
         best = speeds.index(max(speeds))
         other = best + 1 if best == 0 or (self._upwards and best < self.max_drafts) else best - 1
         if self._steady >= max(8, (speeds[best] / speeds[other] - 1) / _PROBE_SHARE):
-            self._upwards, self._steady = not self._upwards, 0
+            self._upwards = not self._upwards
+            self._steady = 0
             return other
         return best
 
@@ -62,6 +64,7 @@ class Pace:
             self._accepted = self._accepted * _MEMORY + accepted
             self._rejected = self._rejected * _MEMORY + rejected
         count = -(-drafted // batch)
-        self._last, self._steady = count, self._steady + 1 if count == self._last else 0
+        self._steady = self._steady + 1 if count == self._last else 0
+        self._last = count
         if seconds is not None:
             self._times[batch.bit_length()].seen[count].append(seconds)

@@ -48,7 +48,8 @@ class Speculator:
 
     def draft(self, plans: Sequence[StepPlan], step: Computed, result: StepResult, count: int) -> Tokens:
         """The drafts for the next step, as soon as this one's tokens have come."""
-        before, self._clock = self._clock, time.perf_counter()
+        before = self._clock
+        self._clock = time.perf_counter()
         sampled = {
             request: tokens
             for request, tokens in result.tokens.items()

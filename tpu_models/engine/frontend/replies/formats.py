@@ -25,7 +25,9 @@ class Format(ABC):
     """What comes before the content."""
 
     # Calls are written as: opener, the framed arguments of each with the separator between them, closer.
-    opener, separator, closer = "", "", ""
+    opener = ""
+    separator = ""
+    closer = ""
     frame: tuple[str, str]
     """What stands before and after the arguments, with `NAME` for the tool's."""
     bare = False
@@ -68,7 +70,8 @@ class Qwen(Format):
 
     signs = ("<tool_call>",)
     markers = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-    opener, separator = "<tool_call>", "\n<tool_call>"
+    opener = "<tool_call>"
+    separator = "\n<tool_call>"
     frame = ('\n{"name": "NAME", "arguments": ', "}\n</tool_call>")
 
     def read_calls(self, reader: Reader) -> Reading[None]:
@@ -84,8 +87,12 @@ def _tag(name: str) -> str:
 
 
 class DeepSeek(Format):
-    begin, middle, end = _tag("tool call begin"), _tag("tool sep"), _tag("tool call end")
-    opener, separator, closer = _tag("tool calls begin"), "\n", _tag("tool calls end")
+    begin = _tag("tool call begin")
+    middle = _tag("tool sep")
+    end = _tag("tool call end")
+    opener = _tag("tool calls begin")
+    separator = "\n"
+    closer = _tag("tool calls end")
     frame = (f"{begin}function{middle}NAME\n```json\n", f"\n```{end}")
     signs = (opener,)
     markers = ("<think>", "</think>", opener, begin, middle, end, closer)
@@ -118,9 +125,11 @@ class DeepSeek(Format):
 
 def json_calls(text: str) -> Calls:
     """From `{"name": ..., "arguments": ...}` or a list of such. Llama says `parameters`."""
-    value, calls = json.loads(text, strict=False), []
+    value = json.loads(text, strict=False)
+    calls = []
     for call in value if isinstance(value, list) else [value]:
-        name, (key, *others) = call["name"], call.keys() - {"name", "type"} or {"arguments"}
+        name = call["name"]
+        key, *others = call.keys() - {"name", "type"} or {"arguments"}
         if others or key not in ("arguments", "parameters"):
             return []
         calls.append((name, call.get(key, {})))

@@ -8,7 +8,9 @@ from tpu_models.engine.frontend.prompts import text_of
 from tpu_models.engine.frontend.replies.formats import Format, Message, Opening
 from tpu_models.engine.frontend.replies.reader import Calls, Reader, Reading
 
-_START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
+_START = "<|start|>"
+_CHANNEL = "<|channel|>"
+_MESSAGE = "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 # Models put the recipient before or after the channel, repeat the channel, and leave out `to=` or spaces.
 _RECIPIENT = re.compile(r"(?:to=\s*functions\.|functions\.|to=\s*(?!assistant\b))([^\s<]+)")
@@ -22,7 +24,8 @@ class Harmony(Format):
     thinking = (f"{_CHANNEL}analysis{_MESSAGE}", "<|end|>", f"{_START}assistant")
     answer = f"{_CHANNEL}final{_MESSAGE}"
     frame = (f"{_CHANNEL}commentary to=functions.NAME <|constrain|>json{_MESSAGE}", "")
-    parallel, serial_history = False, True
+    parallel = False
+    serial_history = True
 
     def read(self, reader: Reader, opening: Opening) -> Reading[None]:
         if opening == "answer":
@@ -48,7 +51,8 @@ class Harmony(Format):
         for message in messages:
             thoughts = [message.get("thinking") or message.get("reasoning_content")]
             if "tool_calls" in message:
-                thoughts, message["content"] = [*thoughts, text_of(message["content"])], ""
+                thoughts = [*thoughts, text_of(message["content"])]
+                message["content"] = ""
             if any(thoughts):
                 message["thinking"] = "\n\n".join(filter(None, thoughts))
         turns = [message for message in messages if message["role"] not in ("system", "developer")]

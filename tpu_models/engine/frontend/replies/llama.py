@@ -15,7 +15,8 @@ class Llama3(Format):
     signs = ("<|start_header_id|>",)
     markers: tuple[str, ...] = ("<|python_tag|>",)
     ends = ("<|eom_id|>",)
-    opener, separator = "<|python_tag|>", "; "
+    opener = "<|python_tag|>"
+    separator = "; "
     frame = ('{"name": "NAME", "parameters": ', "}")
     bare = serial_history = True
 
@@ -50,7 +51,8 @@ class Llama4(Llama3):
     signs = ("<|header_start|>",)
     markers = ("<|python_start|>", "<|python_end|>")
     ends = ("<|eom|>",)
-    opener, separator = "<|python_start|>", ""
+    opener = "<|python_start|>"
+    separator = ""
     serial_history = False
 
 

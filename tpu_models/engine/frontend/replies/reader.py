@@ -25,7 +25,8 @@ class Field:
     """The content or the reasoning. Whitespace waits for what follows, since it may only pad markup."""
 
     def __init__(self, trim: bool) -> None:
-        self.trim, self.begun = trim, False
+        self.trim = trim
+        self.begun = False
         self._new: list[str] = []
         self._spaces: list[str] = []
 
@@ -33,11 +34,13 @@ class Field:
         if words := text.rstrip():
             spaced = "".join(self._spaces) + words
             self._new.append(spaced.lstrip() if self.trim and not self.begun else spaced)
-            self._spaces, self.begun = [], True
+            self._spaces = []
+            self.begun = True
         self._spaces.append(text[len(words) :])
 
     def take(self, final: bool) -> str:
-        new, self._new = self._new, []
+        new = self._new
+        self._new = []
         return "".join(new + self._spaces if final and not self.trim else new)
 
 
@@ -51,21 +54,29 @@ class Reader:
     """
 
     def __init__(self, tools: Collection[str], hidden: Collection[str], parallel: bool) -> None:
-        self.tools, self._hidden, self._parallel = tools, tuple(hidden), parallel
-        self.content, self.reasoning = Field(trim=False), Field(trim=True)
+        self.tools = tools
+        self._hidden = tuple(hidden)
+        self._parallel = parallel
+        self.content = Field(trim=False)
+        self.reasoning = Field(trim=True)
         self.calls: list[ToolCall] = []
-        self._text, self._at, self._ended = "", 0, False
+        self._text = ""
+        self._at = 0
+        self._ended = False
         self._held: list[str] = []
 
     def feed(self, text: str, final: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, final
+        self._text = self._text[self._at :] + text
+        self._at = 0
+        self._ended = final
 
     @property
     def held(self) -> str:
         return "".join(self._held)
 
     def release(self) -> str:
-        held, self._held = self.held, []
+        held = self.held
+        self._held = []
         return held
 
     def space(self) -> Reading[None]:
@@ -87,7 +98,8 @@ class Reader:
         """Read through the next marker and return it, or to the end and return ''."""
         whole, begun, longest = _patterns(markers)
         while True:
-            found, end = whole.search(self._text, self._at), len(self._text)
+            found = whole.search(self._text, self._at)
+            end = len(self._text)
             edge = found or (not self._ended and begun.search(self._text, max(self._at, end - longest)))
             self._hold(edge.start() if edge else end)
             if into is not None:

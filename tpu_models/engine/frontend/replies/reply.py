@@ -46,7 +46,9 @@ class Reply:
 
     def _start(self, grammar: Grammar, form: StructuredOutputsParams | None) -> str:
         """Thinking is free. Then come calls or, unless those are required, content in the given form."""
-        markup, literal, options = self._format, grammar.literal, []
+        markup = self._format
+        literal = grammar.literal
+        options = []
         if self.tools.functions:
             calls = self._calls(grammar)
             options.append(f"{literal(markup.opener)}{'?' * markup.bare} {calls}")
@@ -66,7 +68,9 @@ class Reply:
         )
 
     def _calls(self, grammar: Grammar) -> str:
-        markup, tools, literal = self._format, self.tools, grammar.literal
+        markup = self._format
+        tools = self.tools
+        literal = grammar.literal
         call = grammar.rule(
             " | ".join(
                 f" {grammar.schema(tools.schema(name))} ".join(map(literal, markup.around(name)))

@@ -24,7 +24,8 @@ class Tools:
     def of(cls, tools: Any, choice: Any, parallel: bool | None) -> "Tools":
         if not isinstance(tools, list | tuple | None):
             raise InputError(f"`tools` is a list, not {tools!r:.80}.")
-        shown, functions = [_described(tool) for tool in tools or ()], {}
+        shown = [_described(tool) for tool in tools or ()]
+        functions = {}
         offered = [tool.get("function", tool) for tool in shown]
         enforced = choice not in (None, "auto", "none") or any(each.get("strict") for each in offered)
         for function in offered:
