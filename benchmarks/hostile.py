@@ -127,6 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=5, help="after which a case hangs up")
     parser.add_argument("--memory-cap", type=float, default=4e9, help="in bytes")
+    parser.add_argument("--only", default="", help="run the cases whose names have this text")
     arguments = parser.parse_args()
     missed = False
     with long_context_model() as folder, ours(folder, max_model_len=CONTEXT) as server:
@@ -136,6 +137,8 @@ def main() -> None:
             "| Request | Status | `/health`, s | Small request, s | Above idle, MB |\n" + "| --- " * 5 + "|"
         )
         for name, bodies in cases().items():
+            if arguments.only not in name:
+                continue
             encoded = [json.dumps(body).encode() for body in bodies]
             status, health, small, peak = asyncio.run(
                 beside(server, encoded, arguments.seconds, arguments.memory_cap)

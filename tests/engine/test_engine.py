@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -119,3 +120,19 @@ def test_a_decoding_step_sends_only_the_table_entries_that_changed(llm, monkeypa
     monkeypatch.setattr(runner, "forward", counted)
     llm.generate([1, 2], replace(GREEDY, max_tokens=10))
     assert sizes[1:] == [0, 0, 1, 0, 0, 0, 1, 0, 0]
+
+
+def test_the_host_runs_at_most_one_step_ahead_in_a_long_prompt(monkeypatch):
+    llm, steps = tm.LLM(text_checkpoint(), **SIZES | {"max_num_batched_tokens": 4}), []
+    runner = llm.engine._runner
+    sample = runner.sample
+
+    def slow(plans, computed):
+        steps.append(hidden := mock.Mock(wraps=computed.hidden))
+        return sample(plans, computed._replace(hidden=hidden))
+
+    monkeypatch.setattr(runner, "sample", slow)
+    running = llm.engine.run([llm.engine.add(llm.frontend.prepare(PROMPT))])
+    for _ in range(4):
+        next(running)
+    assert [hidden.block_until_ready.called for hidden in steps[:3]] == [True] * 3

@@ -273,7 +273,7 @@ def test_a_step_starts_before_the_last_token_is_read(monkeypatch):
         return forward(plans)
 
     monkeypatch.setattr(llm.engine._runner, "forward", watched)
-    assert complete(llm, PROMPT[:9], max_tokens=5).token_ids == greedy(5, PROMPT[:9])
+    assert complete(llm, PROMPT[:8], max_tokens=5).token_ids == greedy(5, PROMPT[:8])
     assert seen == [0, 1, 1, 1, 1]
 
 

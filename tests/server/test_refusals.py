@@ -164,6 +164,9 @@ def test_unknown_routes_and_methods_have_the_same_shape(server):
 
 def test_bodies_are_limited_in_size_values_and_time(server, monkeypatch):
     assert "commas" in refusal(server.http.post(COMPLETE, content=b'{"prompt": [' + b"[]," * 2**20), 413)
+    many = json.dumps({"prompt": "a", "metadata": {"a": [{"b": 0}] * 2**17}})
+    assert "131,072 keys" in refusal(server.http.post(COMPLETE, content=many), 413)
+    assert server.http.post(COMPLETE, json=BASES[COMPLETE] | {"user": many}).is_success
     monkeypatch.setattr(gate, "UPLOAD_SECONDS", 0.3)
     with serving(max_body_bytes=100) as small:
         body = json.dumps(BASES[COMPLETE]).encode().ljust(100)

@@ -13,8 +13,8 @@ class Policy:
     block_size: int = 16
     shared_prompt_tokens: int | None = None
     """The most prompt tokens in a step that serves several callers, where a whole step would be slow."""
-    max_overlapped_rows: float = math.inf
-    """A step that samples more rows is committed at once, and not while the next one runs."""
+    max_overlapped_tokens: float = math.inf
+    """A step with more tokens is committed at once, and not while the next one runs."""
     draft_quantization: str = "none"
     """The recipe for a draft model whose target is not float32."""
     skips_padding: bool = False

@@ -71,7 +71,7 @@ class Runner:
         page = self._abstract_pools(1, settings)
         self.settings = settings.fitted(model.config, self.layout, page, hosts.lead(budget, mesh))
         self.buckets = Buckets.of(self.settings, backend)
-        self.max_overlapped_rows = backend.policy.max_overlapped_rows
+        self.max_overlapped_tokens = backend.policy.max_overlapped_tokens
         self._taps = self.proposer.taps
         self.set_model(model)
         self._allocate()
@@ -138,6 +138,8 @@ class Runner:
         draft_count = speculator.choose(computed) if speculator else 0
 
         def wait() -> StepResult:
+            if not waits:  # Otherwise all of a long prompt would be queued ahead of later requests.
+                computed.hidden.block_until_ready()
             for some, tokens, report in waits:
                 _accept(result, some, np.asarray(tokens).tolist(), report() if report else ())
             if speculator:
@@ -145,7 +147,8 @@ class Runner:
             return result
 
         verifies = speculator is not None and any(request.drafts for _, (request, _) in rows)
-        return Sampled(wait, verifies or draft_count > 0 or len(rows) > self.max_overlapped_rows)
+        is_large = int(computed.batch.starts[-1]) > self.max_overlapped_tokens
+        return Sampled(wait, verifies or draft_count > 0 or is_large)
 
     def warmup(self) -> None:
         """Compile every bucket, by steps of nothing but padding."""

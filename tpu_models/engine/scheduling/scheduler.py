@@ -55,7 +55,12 @@ class Scheduler:
         """The request may have run on a scheduler whose pages are gone."""
         request.slot = -1
         request.drafts = []
-        self.waiting.add(request)
+        if request.completion.index and request.max_length == request.prompt_length:
+            # It samples nothing, and the prompt's first completion has all else that was asked for.
+            request.completion.finish_reason = "length"
+            self._finish(request)
+        else:
+            self.waiting.add(request)
 
     def cost(self, request: Request) -> tuple[int, int]:
         """Least for the scheduler that should take the request: by load, and then by its cached prefix."""
@@ -120,9 +125,7 @@ class Scheduler:
             generated += count
             handle.generated += count
             if completion.finish_reason is not None:
-                self.remove(request)
-                handle.unfinished -= 1
-                handle.changed[completion] = request.prompt
+                self._finish(request)
                 continue
             if handle.streams and (count or completion.readouts):
                 handle.changed[completion] = request.prompt
@@ -161,6 +164,11 @@ class Scheduler:
                 request.computed = len(request.tokens) - 1
                 self.pages.advance(request)
         return count
+
+    def _finish(self, request: Request) -> None:
+        self.remove(request)
+        request.handle.unfinished -= 1
+        request.handle.changed[request.completion] = request.prompt
 
     def _is_shared(self) -> bool:
         running = self._slots_held.keys()

@@ -65,7 +65,7 @@ class CpuBackend(Backend):
         """With many rows the kernels need every core, and lose more to the host's work than overlap saves.
         A draft only guesses, and its time is that of reading its weights."""
         return dataclasses.replace(
-            super().policy, skips_padding=True, max_overlapped_rows=8, draft_quantization="int8"
+            super().policy, skips_padding=True, max_overlapped_tokens=8, draft_quantization="int8"
         )
 
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:

@@ -1,7 +1,8 @@
 """Request bodies. What is not listed is refused; a `Literal` holds a field to what is supported."""
 
 import json
-from itertools import chain
+import re
+from itertools import chain, islice
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from tpu_models.server.errors import ApiError
 
 MAX_VALUES = 2**20
+MAX_KEYS = 2**17
 MAX_DEPTH = 200
 MAX_N = 128
 MAX_SEQUENCES = 1024
@@ -18,6 +20,8 @@ MAX_ITEMS = 2**14
 MAX_PROMPT_TOKENS = 2**21
 MAX_REPLY_ENTRIES = 2**23
 """Tokens and log-probabilities. Scoring 256 prompts of 8,192 tokens with `logprobs: 1` fits."""
+
+_KEY_END = re.compile(rb'"(?<!\\")\s*:')
 
 T = TypeVar("T")
 Several = Annotated[list[T], Field(min_length=1, fail_fast=True)]
@@ -51,6 +55,8 @@ class Body(Fields):
         # A few bytes of JSON make a hundred bytes of Python, so the size alone is no limit.
         if len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
             raise ApiError(f"The body is past the limit of {MAX_VALUES:,} commas and opening brackets.", 413)
+        if len(data) > MAX_KEYS and next(islice(_KEY_END.finditer(data), MAX_KEYS, None), None):
+            raise ApiError(f"The body is past the limit of {MAX_KEYS:,} keys.", 413)
         try:
             given = json.loads(data, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
