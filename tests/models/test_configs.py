@@ -17,6 +17,7 @@ from tests.families import (
     FAMILIES,
     YARN,
     checkpoint,
+    log_softmax,
     make_reference,
     random_tokens,
     reference,
@@ -24,6 +25,7 @@ from tests.families import (
 )
 from tests.quantization.published import FORMATS
 from tpu_models import models
+from tpu_models.evaluation.scoring import log_probs
 from tpu_models.layers import Attention, Block, CausalLM, Chunked, DecoderConfig, Full, GatedMLP, Sliding
 from weight_mapping import Rule
 
@@ -79,6 +81,9 @@ def test_dynamic_rope_equals_transformers_within_and_beyond_the_context(tmp_path
     model = tm.load(tmp_path)
     for tokens in (random_tokens(2, 15), random_tokens(2, 40)):
         np.testing.assert_allclose(forward(model, tokens), reference_logits(theirs, tokens), atol=1e-4)
+    tokens = random_tokens(1, 15)
+    served = log_probs(tm.LLM(model, max_num_seqs=1), tokens[0])
+    np.testing.assert_allclose(served, log_softmax(reference_logits(theirs, tokens)[0]), atol=1e-4)
     with pytest.raises(tm.Error, match="context is 16"):  # Cached keys would go stale beyond it.
         tm.LLM(model, max_model_len=17)
 

@@ -66,6 +66,8 @@ class DynamicRope(Rope):
     max_position_embeddings: Size
 
     def frequencies_for(self, dim: int, positions: jax.Array) -> Any:
+        if positions.ndim == 1:  # An engine's step, which mixes sequences and stays within the context.
+            return self.frequencies(dim)
         excess = jnp.maximum((positions.max() + 1) / self.max_position_embeddings - 1, 0)
         exponents = np.arange(0, dim, 2, dtype=np.float32) / max(dim - 2, 1)
         return self.frequencies(dim) / (1 + self.factor * excess) ** exponents
