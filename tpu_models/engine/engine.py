@@ -214,4 +214,5 @@ class Engine:
             max_tokens=settings.max_num_batched_tokens,
             max_adapters=settings.max_loras,
             shared_prompt_tokens=self.backend.policy.shared_prompt_tokens,
+            max_chunk=self.backend.policy.max_chunk,
         )

@@ -13,6 +13,8 @@ class Policy:
     block_size: int = 16
     shared_prompt_tokens: int | None = None
     """The most prompt tokens in a step that serves several callers, where a whole step would be slow."""
+    max_chunk: int | None = None
+    """The most tokens in a step for a prompt that needs several steps."""
     max_overlapped_tokens: float = math.inf
     """A step with more tokens is committed at once, and not while the next one runs."""
     draft_quantization: str = "none"
@@ -34,7 +36,7 @@ class Policy:
 
 
 POLICIES = {
-    "cpu": Policy(max_num_batched_tokens=512, max_num_seqs=64, shared_prompt_tokens=128),
+    "cpu": Policy(max_num_batched_tokens=512, max_num_seqs=64, shared_prompt_tokens=64, max_chunk=256),
     "tpu": Policy(block_size=256),
 }
 

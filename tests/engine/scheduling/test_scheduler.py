@@ -226,4 +226,4 @@ def test_a_short_prompt_passes_a_long_one_in_steps_of_the_shared_size():
     for _ in range(2):
         world.step()
     assert small.completion.finish_reason == "length" and second_long.computed == 0
-    assert long.computed > 64 and world.computed <= 64 + 2 * 18
+    assert long.computed > 64 and world.computed <= 64 + 10 + 2 * 18

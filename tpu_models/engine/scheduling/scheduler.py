@@ -23,7 +23,9 @@ class Scheduler:
     - A free slot goes to the handle that has the fewest. If none is free, the handle that has the most gives
       one up.
     - A short prompt passes a long one that is in progress.
-    - While several handles are present, prompts get at most `shared_prompt_tokens` in a step.
+    - While several handles are present, prompts get at most `shared_prompt_tokens` in a step, beside one that
+      passes.
+    - A prompt that needs several steps gets at most `max_chunk` tokens in each, so a newcomer waits less.
     - When pages run out, the newest request is preempted and later computed again.
 
     A step is `schedule`, `settle_drafts`, `advance` and `commit`. The commit may come after the next
@@ -39,6 +41,7 @@ class Scheduler:
         max_tokens: int,
         max_adapters: int,
         shared_prompt_tokens: int | None = None,
+        max_chunk: int | None = None,
     ) -> None:
         self.pages = pages
         self.counts = counts
@@ -47,6 +50,7 @@ class Scheduler:
         self.running: dict[Request, None] = {}
         self._max_adapters = max_adapters
         self._shared_prompt_tokens = shared_prompt_tokens or max_tokens
+        self._max_chunk = max_chunk or max_tokens
         self._free_slots = list(range(max_sequences))[::-1]
         self._slots_held = Counter[Handle]()
         self._prompt_in_progress = False
@@ -77,14 +81,14 @@ class Scheduler:
             self._vacate(request)
 
     def schedule(self) -> StepPlan:
-        budget = self.max_tokens
-        if self._is_shared():
-            budget = min(budget, len(self.running) + self._shared_prompt_tokens)
-        longest = (budget - len(self.running)) * 3 // 4 if self._prompt_in_progress else math.inf
+        longest = (self.max_tokens - len(self.running)) // 2 if self._prompt_in_progress else math.inf
         newcomer = self._next_waiting(longest)
         skipped = self._free_slot_for(newcomer) if newcomer and not self._free_slots else set()
         passing = newcomer and self._prompt_in_progress and newcomer.handle not in self._slots_held
         reserved = len(newcomer.tokens) if newcomer and passing and self._free_slots else 0
+        budget = self.max_tokens
+        if self._is_shared():
+            budget = min(budget, len(self.running) + self._shared_prompt_tokens + reserved)
         preemptions = self.counts["preemptions"]
         work, size = self._continue_running(budget - reserved)
         if preemptions == self.counts["preemptions"]:
@@ -187,7 +191,7 @@ class Scheduler:
             if start == end:  # Its next token is on the device, and needs no step if it is the last.
                 end += end + 1 < request.max_length
             elif request.drafts or end - start > 1:
-                extra = min(end + len(request.drafts) - start - 1, spare)
+                extra = min(end + len(request.drafts) - start - 1, spare, self._max_chunk - 1)
                 spare -= extra
                 self._prompt_in_progress |= start + 1 + extra < end
                 end = start + 1 + extra
@@ -207,7 +211,9 @@ class Scheduler:
             if self._is_being_computed(request, cached, work):
                 skipped.add(request.handle)
                 continue
-            end = min(len(request.tokens), cached + budget)
+            end = len(request.tokens)
+            if end > cached + budget:
+                end = cached + min(budget, self._max_chunk)
             if not self._admit(request, cached, end):
                 return
             work.append((request, cached, end))
