@@ -23,6 +23,10 @@ os.environ.setdefault("TPU_MODELS_CACHE", str(Path(tempfile.gettempdir()) / "tpu
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sweep", type=int, default=24, help="how many seeds a sweep of TPU settings takes")
+
+
 def pytest_configure(config):
     if not config.option.markexpr.startswith(("gpu", "tpu")) and not find_spec("libtpu"):
         # Tiny models spend their time compiling, which this cuts to a fifth. `XLA_FLAGS=` keeps the defaults.

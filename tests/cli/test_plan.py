@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import tpu_models as tm
 from tests.planning.configs import write
 from tpu_models.cli import app
+from tpu_models.kernels.tpu import chips
 from tpu_models.planning import libtpu, slices
 
 LLAMA_8B = 8_030_261_248  # Parameters, from its model card.
@@ -92,6 +93,38 @@ def test_a_latent_cache_is_split_by_sequences_and_never_by_heads(plan):
 def test_mistakes_are_named(plan, options, message):
     with pytest.raises(tm.Error, match=message):
         plan("llama-8b", *options, num_hidden_layers=1)
+
+
+def test_a_v5p_has_the_bandwidth_that_google_states(plan):
+    found = plan("llama-8b", "--tpu", "v5p-8")
+    read = 2 * (LLAMA_8B - 128256 * 4096) / 4
+    assert found["decode_tokens_per_second_bound"] == pytest.approx(2765e9 / read, rel=1e-3)
+
+
+def test_heads_of_64_take_half_the_cache_of_heads_of_128(plan):
+    found = plan("llama-1b", "--tpu", "v5e-1")
+    assert found["kv_cache_bytes_per_chip"] == pytest.approx(
+        found["kv_cache_tokens"] * 16 * 2 * 8 * 64 * 2, rel=0.01
+    )
+
+
+def test_a_page_table_stays_within_scalar_memory(plan, caplog):
+    options = ["--tpu", "v6e-8", "--block-size", "16"]
+    found = plan("llama-8b", *options, num_hidden_layers=1, max_position_embeddings=2**22)
+    assert found["max_model_len"] == 2**19 and "The kernels take 524288 tokens" in caplog.text
+
+
+def test_the_xla_path_lowers_without_tokamax(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr(chips, "why_no_kernels", lambda _: "they need tokamax")
+    options = ["--tpu", "v6e-4", "--lower", "--dump-hlo", str(tmp_path / "step.hlo")]
+    with pytest.raises(tm.Error, match="pip install tokamax"):
+        plan("llama-8b", *options, num_hidden_layers=1)
+    found = plan("llama-8b", *options, "--backend", "xla", num_hidden_layers=1)
+    assert [(name, step["tokens"]) for name, step in found["lowered"].items()] == [
+        ("decode", 256),
+        ("prefill", 2048),
+    ]
+    assert "stablehlo.dot_general" in (tmp_path / "step.hlo").read_text() and found["compiled"] is None
 
 
 def test_compiling_without_the_compiler_says_what_to_install(monkeypatch):

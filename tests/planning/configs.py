@@ -21,6 +21,8 @@ def _sizes(*values, **others):
 
 
 CONFIGS = {
+    "llama2-7b": _sizes("llama", 32, 4096, 11008, 32, 32, 32000, 4096),
+    "llama-1b": _sizes("llama", 16, 2048, 8192, 32, 8, 128256, 131072),
     "llama-8b": _sizes("llama", 32, 4096, 14336, 32, 8, 128256, 131072),
     "llama-70b": _sizes("llama", 80, 8192, 28672, 64, 8, 128256, 131072),
     "qwen2-7b": _sizes("qwen2", 28, 3584, 18944, 28, 4, 152064, 32768),
@@ -42,6 +44,15 @@ CONFIGS = {
         first_k_dense_replace=1,
         quantization_config=FP8,
     ),
+}
+CONFIGS["kimi-k2"] = CONFIGS["r1"] | {
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "vocab_size": 163840,
+    "max_position_embeddings": 131072,
 }
 
 

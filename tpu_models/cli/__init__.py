@@ -28,6 +28,8 @@ _COMMANDS = (
     "train_draft",
     "plan",
     "bench",
+    "tune",
+    "doctor",
 )
 
 

@@ -37,16 +37,15 @@ def bench(
 
     from tpu_models.cli.prompt_files import read_prompts
     from tpu_models.evaluation.timing import answer_speed, decode_speed, prefill_speed
+    from tpu_models.planning.traffic import decode_bytes
 
     if profile:
         _prepare_trace(profile)
     llm = engine.open(model)
     length = prompt_tokens or min(512, llm.max_model_len - 1)
     tests = {f"prefill {length}": partial(prefill_speed, llm, length)}
-    tests |= {
-        f"decode batch {size}": partial(decode_speed, llm, size, max_tokens, context)
-        for size in batch or (1, 16)
-    }
+    sizes = {f"decode batch {size}": size for size in batch or (1, 16)}
+    tests |= {name: partial(decode_speed, llm, size, max_tokens, context) for name, size in sizes.items()}
     if prompts is not None:
         tests = {"answers": partial(answer_speed, llm, read_prompts(prompts), max_tokens)}
     speeds = {
@@ -59,13 +58,23 @@ def bench(
     if verifications := stats["verifications"]:
         acceptance["tokens per verification"] = 1 + stats["accepted_tokens"] / verifications
         acceptance["accepted share"] = stats["accepted_tokens"] / stats["drafted_tokens"]
+    # A step that verifies drafts gives several tokens for one read, so no share follows from its speed.
+    steps = {name: size for name, size in sizes.items() if name in speeds and not acceptance}
+    bandwidth = llm.engine.backend.bandwidth() if steps else None
+    shares = {
+        name: decode_bytes(llm.engine, size, context + 1 + max_tokens // 2) * speeds[name] / size / bandwidth
+        for name, size in steps.items()
+        if bandwidth
+    }
     if as_json:
         record = {"model": model, "backend": stats["backend"], "tokens_per_second": speeds}
+        record |= {"bandwidth_bytes_per_second": bandwidth, "bandwidth_share": shares}
         print(json.dumps(record | {name.replace(" ", "_"): value for name, value in acceptance.items()}))
         return
     print(f"{model}, on the {stats['backend']} backend")
     for name, speed in speeds.items():
-        print(f"{name:<24}{speed:>10,.1f} tokens/s")
+        share = f", {shares[name]:.0%} of {bandwidth / 1e9:,.0f} GB/s" if bandwidth and name in shares else ""
+        print(f"{name:<24}{speed:>10,.1f} tokens/s{share}")
     for name, value in acceptance.items():
         print(f"{name:<24}{value:>10.2f}")
 

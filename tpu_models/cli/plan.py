@@ -27,11 +27,14 @@ def plan(
     block_size: Annotated[int | None, typer.Option(help="Tokens per page.")] = None,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto, int8 or fp8.")] = "auto",
     backend: Annotated[str, typer.Option(help="auto, or xla for no TPU kernels.")] = "auto",
+    lower: Annotated[
+        bool, typer.Option("--lower", help="Lower the steps and check the kernels. Needs tokamax alone.")
+    ] = False,
     compile: Annotated[
         bool, typer.Option("--compile", help="Compile the step. Needs the tpu extra.")
     ] = False,
     dump_hlo: Annotated[
-        Path | None, typer.Option(help="Compile, and write the decode step's HLO here.")
+        Path | None, typer.Option(help="Write the decode step's HLO here. Without --lower, this compiles.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -59,7 +62,8 @@ def plan(
         settings,
         mesh=parse_mesh(mesh) if tensor_parallel_size is None else {"model": tensor_parallel_size},
         backend=backend,
-        compile=list(planner.PROGRAMS) if compile or dump_hlo is not None else [],
+        lower=lower,
+        compile=list(planner.PROGRAMS) if compile or (dump_hlo is not None and not lower) else [],
         dtype=dtype,
         quantization=quantization,
         revision=revision,
@@ -71,7 +75,7 @@ def plan(
         except OSError as error:
             raise ConfigError(f"Cannot write {dump_hlo}: {error.strerror}.") from None
     elif dump_hlo is not None:
-        typer.echo(f"Nothing was compiled, so {dump_hlo} is not written.", err=True)
+        typer.echo(f"There is no program, so {dump_hlo} is not written.", err=True)
 
 
 def _describe(found: "Plan") -> str:
@@ -89,7 +93,7 @@ def _describe(found: "Plan") -> str:
     ]
     if found.compiler_error:
         rows += [("the compiler says", found.compiler_error), ("try", "a lower --max-num-batched-tokens")]
-    elif found.fits:
+    elif found.fits or found.lowered:
         rows += [
             ("cache per chip", readable(found.kv_cache_bytes_per_chip)),
             (
@@ -105,6 +109,16 @@ def _describe(found: "Plan") -> str:
         rows += [
             ("smallest slice that fits", found.smallest_slice or "none of these chips"),
             ("recipe that fits here", f"--quantization {found.recipe}" if found.recipe else "none"),
+        ]
+    for name, step in (found.lowered or {}).items():
+        vector, scalar = readable(step.vector_memory_bytes), readable(step.scalar_memory_bytes)
+        moved = [f"{each.calls} {kind} ({readable(each.bytes)})" for kind, each in step.collectives.items()]
+        rows += [
+            (f"{name}, {step.tokens} tokens", f"lowered in {step.seconds} s"),
+            ("  kernels", listed(step.kernels)),
+            ("  their buffers", f"at most {vector} of vector memory and {scalar} of scalar memory"),
+            ("  explicit collectives", ", ".join(moved) or "none"),
+            *(("  too large", problem) for problem in step.problems),
         ]
     for name, program in (found.compiled or {}).items():
         memory = (

@@ -1,5 +1,6 @@
 """What is kept between runs about a machine's kernels. Losing a record costs the time to make it again."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -44,3 +45,9 @@ def write(kind: str, about: dict[str, str], entries: dict[str, Any]) -> bool:
         notice(f"The kernels' {kind} will not be kept ({error}). Set TPU_MODELS_CACHE to a folder for them.")
         return False
     return True
+
+
+def forget(kind: str) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        for file in (folder() / kind).glob("*.json"):
+            file.unlink()

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from tpu_models import sharding
-from tpu_models.engine.device.batches import Buckets, bucket, padding_batch
-from tpu_models.engine.device.programs import programs
+from tpu_models.engine.device.batches import Buckets
 from tpu_models.planning import hlo
 from tpu_models.planning.deployment import Deployment
 from weight_mapping.errors import Error
@@ -38,11 +37,9 @@ class Program:
 
 def compile_step(deployment: Deployment, tokens: int, **parts: Any) -> tuple[Program, str]:
     """The step for the bucket that holds so many tokens, and its HLO. `parts` join the batch."""
-    settings, mesh, pools = deployment.settings, deployment.mesh, deployment.pools()
-    tokens = bucket(Buckets.of(settings, deployment.backend).tokens, tokens)
-    batch = padding_batch(tokens, len(deployment.layout.groups), sharding.attention_ranks(mesh), settings)
-    batch = batch._replace(**parts)
-    return _compile(deployment, "forward", tokens, pools, pools, batch)
+    tokens, batch = deployment.batch(tokens)
+    pools = deployment.pools()
+    return _compile(deployment, "forward", tokens, pools, pools, batch._replace(**parts))
 
 
 def compile_head(deployment: Deployment) -> tuple[Program, str]:
@@ -58,11 +55,11 @@ def compile_head(deployment: Deployment) -> tuple[Program, str]:
 def _compile(
     deployment: Deployment, name: str, tokens: int, pools: Any, *arguments: Any
 ) -> tuple[Program, str]:
-    (weights, structure), start = jax.tree.flatten(deployment.model), time.monotonic()
-    program = getattr(programs(structure, deployment.backend, deployment.layout, deployment.mesh), name)
+    start = time.monotonic()
+    program = getattr(deployment.programs(), name)
     try:
         with jax.sharding.use_abstract_mesh(deployment.mesh.abstract_mesh):
-            compiled = program.lower(weights, *arguments).compile()
+            compiled = program.lower(jax.tree.leaves(deployment.model), *arguments).compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -5,19 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from flax import nnx
 from jax.sharding import AbstractMesh
 
 from tpu_models import sharding
 from tpu_models.checkpoints.meshes import bytes_per_device, choose_sizes
 from tpu_models.engine.device import weights as serving
-from tpu_models.engine.device.programs import abstract_pools
+from tpu_models.engine.device.batches import Buckets, bucket, padding_batch
+from tpu_models.engine.device.programs import Batch, Programs, abstract_pools, programs
 from tpu_models.engine.scheduling.pages import Layout
 from tpu_models.engine.settings import Settings, context_of
 from tpu_models.kernels.base import Backend, Pages
 from tpu_models.kernels.memory import CACHE_SHARE
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.layers.moe import Experts
 from tpu_models.planning.slices import Slice
 from weight_mapping.errors import ConfigError
 
@@ -74,19 +73,14 @@ class Deployment:
         total = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.pools()))
         return total // self.mesh.size
 
-    def bytes_per_token(self) -> float:
-        """The least of its weights that the busiest device reads to decode one token of one sequence."""
-        model, sizes = self.model, self.mesh.shape
-        total: float = sum(
-            bytes_per_device(part, sizes) for part in (model.layers, model.lm_head or model.embed_tokens)
-        )
-        for _, experts in nnx.iter_modules(model.layers):
-            if isinstance(experts, Experts):
-                (split,) = sharding.splits(sizes, experts.up_proj.weight.spec.axes, (experts.count,))
-                shares, top_k = sharding.shards(sizes, split), getattr(model.config, "num_experts_per_tok", 1)
-                held, read = experts.count // shares, math.ceil(top_k / shares)
-                total -= bytes_per_device(experts, sizes) * (1 - read / held)
-        return total
+    def programs(self) -> Programs:
+        return programs(jax.tree.structure(self.model), self.backend, self.layout, self.mesh)
+
+    def batch(self, tokens: int) -> tuple[int, Batch]:
+        """The bucket that holds so many tokens, and a batch of that size with nothing in it."""
+        tokens = bucket(Buckets.of(self.settings, self.backend).tokens, tokens)
+        ranks = sharding.attention_ranks(self.mesh)
+        return tokens, padding_batch(tokens, len(self.layout.groups), ranks, self.settings)
 
     def _fit(self, settings: Settings) -> Settings:
         budget = int(CACHE_SHARE * (self.slice.chip.memory - self.weight_bytes))
@@ -98,4 +92,4 @@ def abstract_mesh(model: CausalLM, slice: Slice, sizes: sharding.Sizes | None = 
     sizes = sharding.check_sizes(sizes or choose_sizes(model, slice.devices, slice.chip.memory))
     if (needed := math.prod(sizes.values())) > slice.devices:
         raise ConfigError(f"The mesh {sizes} needs {needed} devices; {slice.name} has {slice.devices}.")
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return slice.chip.abstract_mesh(sizes)

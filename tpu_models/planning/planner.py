@@ -16,9 +16,10 @@ from tpu_models.kernels.tpu import chips
 from tpu_models.kernels.tpu.backend import TpuBackend
 from tpu_models.kernels.xla import XlaBackend
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.planning import libtpu, slices
+from tpu_models.planning import libtpu, slices, traffic
 from tpu_models.planning.compiling import Program, TooLarge, compile_head, compile_step
 from tpu_models.planning.deployment import Deployment, abstract_mesh
+from tpu_models.planning.lowering import Lowered, lower_step
 from weight_mapping import hub
 from weight_mapping.errors import ConfigError
 
@@ -50,10 +51,11 @@ class Plan:
     """Where the model does not fit: the smallest slice of these chips that it does."""
     recipe: str | None = None
     """Where it does not fit: the most faithful recipe with which it does."""
+    lowered: dict[str, Lowered] | None = None
     compiled: dict[str, Program] | None = None
     compiler_error: str | None = None
     hlo: str = field(default="", repr=False)
-    """Of the first program."""
+    """Of the first program: the compiler's HLO, or StableHLO if it was only lowered."""
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name != "hlo"}
@@ -66,6 +68,7 @@ def plan(
     *,
     mesh: sharding.Sizes | None = None,
     backend: str = "auto",
+    lower: bool = False,
     compile: Sequence[str] = (),
     **loading: Any,
 ) -> Plan:
@@ -77,14 +80,19 @@ def plan(
         raise ConfigError(
             f"The native TPU kernels cannot be used: {chips.why_no_kernels(target.chip.generation)}"
         )
+    native = backend != "xla" and target.chip.generation >= chips.FIRST_WITH_KERNELS
+    if lower and native and (reason := chips.why_no_kernels(target.chip.generation)):
+        raise ConfigError(
+            f"The TPU kernels cannot be lowered: {reason}. `pip install tokamax==0.0.18` is enough for this, "
+            "and `--backend xla` lowers without it."
+        )
     devices = libtpu.devices_of(target) if compile else None
 
     def abstract(**changes: Any) -> CausalLM:
         return open_model(source, weights="abstract", **loading | changes).model
 
-    model, generation = abstract(), target.chip.generation
+    model = abstract()
     on: Any = abstract_mesh(model, target, mesh)
-    native = backend != "xla" and generation >= chips.FIRST_WITH_KERNELS
     kernels: Backend = TpuBackend(chip=target.chip) if native else XlaBackend("tpu")
     if devices:
         on = sharding.make_mesh(on.shape, devices)
@@ -108,9 +116,19 @@ def plan(
         kv_cache_bytes_per_chip=each * deployment.pool_bytes(),
         kv_cache_tokens=sharding.attention_ranks(on) * settings.num_blocks * settings.block_size,
         max_model_len=settings.max_model_len,
-        decode_tokens_per_second_bound=round(target.chip.bandwidth / deployment.bytes_per_token(), 1),
+        decode_tokens_per_second_bound=round(
+            target.chip.bandwidth / traffic.weight_bytes(deployment.model, on.shape), 1
+        ),
     )
+    result = _with_lowered(result, deployment) if lower else result
     return _with_programs(result, deployment, compile) if compile else result
+
+
+def _with_lowered(result: Plan, deployment: Deployment) -> Plan:
+    decode, text = lower_step(deployment, deployment.settings.max_num_seqs)
+    prefill, _ = lower_step(deployment, deployment.settings.max_num_batched_tokens)
+    fits = not decode.problems and not prefill.problems
+    return replace(result, fits=fits, lowered={"decode": decode, "prefill": prefill}, hlo=text)
 
 
 def _with_programs(result: Plan, deployment: Deployment, names: Sequence[str]) -> Plan:

@@ -1,7 +1,8 @@
 """Timing a kernel's tile sizes on this machine, and keeping the fastest."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -89,6 +90,7 @@ def time_experts(backend: Backend, case: MatmulCase, size: tuple[int, ...], rows
     if not backend.tile_choices(ExpertShape(inputs, outputs, 1, case.codes)):
         return
     experts = min(size[0], 8)
+    case = replace(case, group=case.group and math.gcd(case.group, inputs))  # A mesh may cut a group.
     weight, _ = case.weight(np.random.default_rng(0), (experts, inputs, outputs))
     held: Any = case.held(backend, weight)
     if held is None:

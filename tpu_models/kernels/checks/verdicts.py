@@ -4,7 +4,7 @@ import functools
 import hashlib
 import importlib.metadata
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,10 +36,12 @@ def judge(backend: Backend, case: Case) -> Verdict:
 
 def _judge(backend: Backend, case: Case) -> Verdict:
     try:
-        errors = [
-            np.abs(np.asarray(found, np.float32) - expected).max() / np.abs(expected).max()
-            for found, expected in case.compare(backend)
-        ]
+        # The CPU's kernels may serve beside an accelerator, which is then the default device.
+        with jax.default_device("cpu" if backend.platform == "cpu" else None):
+            errors = [
+                np.abs(np.asarray(found, np.float32) - expected).max() / np.abs(expected).max()
+                for found, expected in case.compare(backend)
+            ]
     except Exception as error:  # A kernel may fail in its checks, in either compiler or on the device.
         return Verdict(problem=f"{type(error).__name__}: {' '.join(str(error).split()):.300}")
     if not errors:
@@ -69,12 +71,10 @@ def failures(backend: Backend, cases: Iterable[Case]) -> frozenset[str]:
     return frozenset(failed)
 
 
-def renew(backend: Backend, cases: Sequence[Case]) -> list[Verdict]:
-    """Runs every case, and forgets all earlier verdicts on this backend."""
-    verdicts = [judge(backend, case) for case in cases]
-    problems = {repr(case): verdict.problem for case, verdict in zip(cases, verdicts, strict=True)}
-    records.write(_KIND, _about(backend), problems)
-    return verdicts
+def renew(backend: Backend, cases: Iterable[Case]) -> Iterator[tuple[Case, Verdict]]:
+    """Runs every case. Engines will check their own again, since all kept verdicts are forgotten."""
+    records.forget(_KIND)
+    return ((case, judge(backend, case)) for case in cases)
 
 
 @functools.cache

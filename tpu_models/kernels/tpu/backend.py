@@ -197,6 +197,8 @@ def _why_no_grouped_matmul(weight: Any) -> str | None:
         return "it takes no float16" if weight.dtype == jnp.float16 else None
     if weight.zero_point is not None:
         return "it takes no zero points"
+    if jnp.issubdtype(weight.qvalue.dtype, jnp.unsignedinteger):
+        return "it takes no unsigned codes"
     return _why_no_groups(weight)
 
 

@@ -2,7 +2,10 @@
 
 import importlib.metadata
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 LANES = 128
 """The width of a vector register, to which kernels pad an array's last axis."""
@@ -28,6 +31,12 @@ class Chip:
     """In one device."""
     devices: int = 1
     """The devices that JAX sees in each chip."""
+
+    def abstract_mesh(self, sizes: Mapping[str, int]) -> AbstractMesh:
+        """Under it, programs are traced for this chip on any machine."""
+        device = AbstractDevice(self.kind, self.cores, "tpu")
+        automatic = (AxisType.Auto,) * len(sizes)
+        return AbstractMesh(tuple(sizes.values()), tuple(sizes), automatic, abstract_device=device)
 
 
 CHIPS = {

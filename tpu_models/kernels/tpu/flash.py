@@ -8,8 +8,12 @@ import jax.numpy as jnp
 
 from tpu_models import sharding
 from tpu_models.cache import Reach, Sliding
+from tpu_models.kernels.base import notice
 from tpu_models.kernels.sharded import on_each_device
 from tpu_models.kernels.tpu.chips import LANES, round_up
+
+_LONGEST = 2**17
+"""The kernel holds a table of all pairs of blocks in scalar memory."""
 
 
 def serves(q: jax.Array) -> bool:
@@ -18,7 +22,14 @@ def serves(q: jax.Array) -> bool:
     on_one_device = mesh.size <= 1 or mesh.are_all_axes_manual
     if q.dtype != jnp.bfloat16 or not (on_one_device or sharding.mesh_under(q)):
         return False
-    return (mesh.abstract_device.platform if mesh.abstract_device else jax.default_backend()) == "tpu"
+    if (mesh.abstract_device.platform if mesh.abstract_device else jax.default_backend()) != "tpu":
+        return False
+    if q.shape[1] > _LONGEST:
+        notice(f"Dense attention over more than {_LONGEST} tokens runs on plain XLA, which is slower.")
+        return False
+    from tpu_models.kernels.checks.dense import flash_works
+
+    return flash_works(q.shape[-1])
 
 
 @partial(jax.jit, static_argnames=("reach", "scale", "interpret"))

@@ -1,0 +1,117 @@
+"""The engine's steps at real widths, lowered for real slices. That runs the kernels' own checks."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import tpu_models as tm
+from tests.families import FAMILIES
+from tests.kernels.tpu_backends import needs_tokamax
+from tests.planning.configs import write
+from tests.recorded import recorded
+from tpu_models.cli import app
+from tpu_models.engine.settings import Settings
+from tpu_models.kernels.base import notice
+from tpu_models.kernels.tpu import limits
+from tpu_models.kernels.tpu.backend import TpuBackend
+from tpu_models.planning import slices
+from tpu_models.planning.deployment import Deployment, abstract_mesh
+from tpu_models.planning.lowering import lower_step
+
+pytestmark = [pytest.mark.slow, needs_tokamax]
+
+# Each replaces the size of that name in a family's tiny config, if it has one.
+WIDE = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "intermediate_size_mlp": 16384,
+    "moe_intermediate_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+    "attention_chunk_size": 8192,
+    "num_experts": 64,
+    "num_local_experts": 16,
+    "n_routed_experts": 64,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+
+
+def lowered(folder, tpu, tokens, **sizes):
+    target, model = slices.find(tpu), tm.load(folder, weights="abstract", dtype="bfloat16")
+    mesh, backend = abstract_mesh(model, target), TpuBackend(chip=target.chip)
+    step, _ = lower_step(Deployment.of(model, target, mesh, backend, Settings.of(**sizes)).fitted(), tokens)
+    assert not step.problems
+    return step
+
+
+def plan(folder, *options):
+    done = CliRunner().invoke(
+        app, ["plan", str(folder), "--lower", "--json", *options], catch_exceptions=False
+    )
+    return json.loads(done.stdout)
+
+
+def calls(kernels, *words):
+    return sum(count for name, count in kernels.items() if name.startswith(words))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_lowers_at_a_real_width(name, tmp_path, caplog):
+    notice.cache_clear()
+    config = json.loads((recorded(name)[0] / "config.json").read_text())
+    config |= {key: size for key, size in WIDE.items() if config.get(key)}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    step = lowered(tmp_path, "v6e-8", 2048)
+    assert calls(step.kernels, "RPA", "MLA") >= 2 and "plain XLA" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3-moe", "deepseek", "gpt-oss"])
+def test_the_tiny_engines_of_the_tests_on_a_tpu_lower(name):
+    step = lowered(recorded(name)[0], "v6e-1", 16, max_num_seqs=4, max_num_batched_tokens=16)
+    assert calls(step.kernels, "RPA", "MLA") == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "experts"),
+    [
+        ("kimi-k2", "--tpu v6e-64 --mesh expert=8,model=8", 1),  # Eight latent heads on a device.
+        ("r1", "--tpu v6e-32 --mesh model=32 --max-num-seqs 512", 1),  # Four, and a table of 1.25 MiB.
+        ("llama2-7b", "--tpu v5p-8 --mesh model=1", 0),  # 32 key heads in 64 MiB.
+        ("gpt-oss-120b", "--tpu tpu7x-8", 2),
+        ("qwen3-8b", "--tpu v5e-4 --quantization int4 --kv-cache-dtype fp8", 0),
+    ],
+)
+def test_the_command_lowers_both_steps(name, options, experts, tmp_path):
+    dump = tmp_path / "step.hlo"
+    found = plan(write(tmp_path, name, num_hidden_layers=2), *options.split(), "--dump-hlo", str(dump))
+    assert found["fits"] and list(found["lowered"]) == ["decode", "prefill"]
+    for step in found["lowered"].values():
+        assert calls(step["kernels"], "RPA", "MLA") == 4 and calls(step["kernels"], "gmm") == 3 * experts
+        assert 0 < step["scalar_memory_bytes"] <= 2**20 and not step["problems"]
+    assert "tpu_custom_call" in dump.read_text()
+    if "deepseek" in (tmp_path / "config.json").read_text():
+        assert calls(found["lowered"]["prefill"]["kernels"], "latent_prefill") == 2
+    if name == "kimi-k2":
+        assert {"all-to-all", "all-reduce"} == found["lowered"]["decode"]["collectives"].keys()
+
+
+def test_tiles_and_tables_that_overflow_are_reported(tmp_path, monkeypatch):
+    """With tokamax's own tiles for 32 key heads, and with a latent page table in one piece."""
+    monkeypatch.setattr(limits, "_SHARE", 100)
+    monkeypatch.setattr(limits, "LATENT_TABLE", 2**30)
+    sizes = ["--max-num-seqs", "512", "--max-num-batched-tokens", "512"]
+    found = plan(write(tmp_path, "llama2-7b", num_hidden_layers=1), "--tpu", "v6e-1", *sizes)
+    decode = found["lowered"]["decode"]
+    assert not found["fits"] and "vector memory" in decode["problems"][0]
+    assert decode["vector_memory_bytes"] > 3 * 8 * 512 * 33 * 128 * 4
+    found = plan(write(tmp_path, "r1", num_hidden_layers=1), "--tpu", "v6e-4", *sizes)
+    assert not found["fits"] and "scalar memory" in found["lowered"]["decode"]["problems"][0]
