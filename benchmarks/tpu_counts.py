@@ -59,7 +59,7 @@ def narrow_heads(source: str, tpu: str) -> None:
 
 
 def latent_prefill(source: str, tpu: str) -> None:
-    """One prompt's chunk of 2,048 tokens, at the end of each context."""
+    """One prompt's chunk of 2,048 tokens, at the end of each context. For one layer on one device."""
     deployment = deploy(source, tpu)
     absorbing = replace(
         deployment, backend=deployment.backend.adjusted(failed=frozenset([Kernel.LATENT_PREFILL]))
@@ -79,9 +79,7 @@ def latent_prefill(source: str, tpu: str) -> None:
         after = heads * (
             context // size * sum(costs[:2]) + tiles(context, expanded.LONG, size) * sum(costs[2:])
         )
-        print(
-            f"  context {context}: {before / 1e9:,.0f} GFLOP a layer and device absorbed, {after / 1e9:,.0f} expanded"
-        )
+        print(f"  context {context}: {before / 1e9:,.0f} GFLOP absorbed, {after / 1e9:,.0f} expanded")
 
 
 def expert_traffic(source: str, tpu: str) -> None:
@@ -99,14 +97,12 @@ def expert_traffic(source: str, tpu: str) -> None:
 
 
 def start_up(source: str, tpu: str) -> None:
-    """What a start with a full compilation cache still does for each bucket."""
+    """What a start with a full compilation cache still does for each bucket, and the import of tokamax."""
     deployment, start = deploy(source, tpu), time.monotonic()
     buckets = Buckets.of(deployment.settings, deployment.backend).tokens
     for tokens in buckets:
         traced(deployment, tokens)
-    print(
-        f"  {len(buckets)} buckets traced and lowered in {time.monotonic() - start:.1f} s, with tokamax's import"
-    )
+    print(f"  {len(buckets)} buckets traced and lowered in {time.monotonic() - start:.1f} s")
 
 
 ROWS = [

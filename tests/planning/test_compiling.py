@@ -28,7 +28,7 @@ from tpu_models.planning.deployment import Deployment, abstract_mesh
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu extra")]
 
 
-def decode_step(folder, tpu, mesh=None, backend="tpu", quantization=None, **settings):
+def decode_step(folder, tpu, mesh=None, backend="tpu", quantization=None, tokens=16, **settings):
     target, model = slices.find(tpu), tm.load(folder, weights="abstract", quantization=quantization)
     mesh = sharding.make_mesh(abstract_mesh(model, target, mesh).shape, libtpu.devices_of(target))
     settings = Settings.of(**{"max_num_seqs": 16, "num_blocks": 4096} | settings)
@@ -38,7 +38,7 @@ def decode_step(folder, tpu, mesh=None, backend="tpu", quantization=None, **sett
         parts["payloads"] = (
             Selection(factor_shapes(deployment.model, shapes, settings, mesh), np.zeros(16, "i4")),
         )
-    program, _ = compile_step(deployment, 16, **parts)
+    program, _ = compile_step(deployment, tokens, **parts)
     assert program.cache_in_place and not program.weight_copies, program
     return program
 
@@ -65,6 +65,12 @@ def test_the_step_has_its_kernels_and_copies_nothing(name, tpu, options, attenti
     assert program.temporary_bytes < 0.05 * slices.find(tpu).chip.memory
     if not experts:  # Two in a layer, and one for each array of the embedding.
         assert program.collectives == {"all-reduce": 5 + ("quantization" in options)}
+
+
+@needs_tokamax
+def test_expanded_prefill_and_sent_tokens_compile(tmp_path):
+    program = decode_step(write(tmp_path, "r1", num_hidden_layers=2), "v6e-16", tokens=512)
+    assert calls(program, "latent_prefill") == 2 and program.collectives["all-to-all"] >= 2
 
 
 @needs_tokamax

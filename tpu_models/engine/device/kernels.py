@@ -9,7 +9,7 @@ from tpu_models.distributed import hosts
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend
 from tpu_models.kernels.checks import tuning, verdicts
-from tpu_models.kernels.checks.cases import AttentionCase, MatmulCase
+from tpu_models.kernels.checks.cases import AttentionCase, Case, MatmulCase
 from tpu_models.kernels.sharded import Heads
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.linear import Matrix
@@ -22,7 +22,7 @@ def checked(backend: Backend, model: CausalLM, settings: Settings, mesh: Mesh | 
     Every host must compile the same step, so all follow the first.
     """
     tuned = tuning.kept(backend)
-    cases = [*attention_cases(backend, model, settings, mesh), *matmul_cases(backend, model)]
+    cases: list[Case] = [*attention_cases(backend, model, settings, mesh), *matmul_cases(backend, model)]
     failed, tuned = hosts.lead((sorted(verdicts.failures(backend.adjusted(tuned=tuned), cases)), tuned), mesh)
     return backend.adjusted(
         failed=frozenset(failed), tuned=tuple((key, tuple(sizes)) for key, sizes in tuned)

@@ -112,7 +112,7 @@ class AttentionCase:
         """A number in every query and key. It lifts the scores to about 200, which bfloat16 blurs."""
         return 0 if self.page_dtype in ("int8", "fp8") else round(14 * self.spec.stores.dim**0.25)
 
-    def _inputs(self, rng: np.random.Generator, length: int) -> tuple[np.ndarray, ...]:
+    def _inputs(self, rng: np.random.Generator, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         stores = self.spec.stores
         q = exact_normal(rng, length, self.heads, self._query_size)
         k, v = exact_normal(rng, 2, length, stores.heads, stores.dim)

@@ -74,7 +74,7 @@ def attend(
     (chosen,) = jnp.nonzero(long, size=tokens // LONG)
     used = jnp.arange(len(chosen)) < long.sum()
     runs = jnp.stack([batch.starts[chosen], batch.starts[chosen + 1], batch.lengths[chosen]]) * used
-    options = {"interpret": interpret, "vector_memory": chip.vector_memory}
+    options: dict[str, Any] = {"interpret": interpret, "vector_memory": chip.vector_memory}
     with library.precision_for(pages):
         pages = _write(k_T1H[:, 0], up.values.shape[1], pages, runs, batch.table[chosen], **options)
         own = _attend(q_TNH, up, pages, runs, batch.table[chosen], scale, **options)
@@ -184,7 +184,7 @@ def _kernel(*refs: Any, scale: float, pages_each: int) -> None:
     shift = lengths[run] - end  # From a row to its position.
 
     @pl.when(visit == 0)
-    def _() -> None:
+    def begin() -> None:
         peak[...] = jnp.full_like(peak, MASKED)
         total[...] = jnp.ones_like(total)  # The first real score wipes it out.
         sums[...] = jnp.zeros_like(sums)
@@ -195,7 +195,7 @@ def _kernel(*refs: Any, scale: float, pages_each: int) -> None:
     values = jnp.dot(value_weight[...].T, latents, preferred_element_type=jnp.float32).astype(dtype)
 
     @pl.loop(lax.div(jnp.maximum(start, first_key - shift), LONG), lax.div(end + LONG - 1, LONG))
-    def _(tile: jax.Array) -> None:
+    def attend(tile: jax.Array) -> None:
         rows = pl.ds(pl.multiple_of(tile * LONG, LONG), LONG)
         row = tile * LONG + lax.broadcasted_iota(jnp.int32, (LONG, size), 0)
         key = first_key + lax.broadcasted_iota(jnp.int32, (LONG, size), 1)
@@ -212,5 +212,5 @@ def _kernel(*refs: Any, scale: float, pages_each: int) -> None:
         peak[rows] = new_peak
 
     @pl.when(visit == pl.num_programs(1) - 1)
-    def _() -> None:
+    def finish() -> None:
         result[...] = (sums[...] / total[...]).astype(dtype)
