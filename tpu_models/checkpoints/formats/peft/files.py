@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_models.checkpoints.formats.peft.finetune import Adapter
-from weight_mapping import arrays, downloads, hub, pickled, safetensors
+from weight_mapping import arrays, hub, pickled, safetensors
 from weight_mapping.errors import CheckpointError
 from weight_mapping.files import as_path, read_json
+from weight_mapping.hub import downloads
 from weight_mapping.tensor import Tensor
 
 CONFIG = "adapter_config.json"

@@ -4,10 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from weight_mapping import downloads, folder, safetensors
+from weight_mapping import folder, safetensors
 from weight_mapping.arrays import Absent
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.files import as_path
+from weight_mapping.hub import downloads
 from weight_mapping.tensor import Tensor
 
 Source = str | os.PathLike[str]
