@@ -135,7 +135,7 @@ def plan_export(
     like: Shapes | None = None,
     prefixes: Sequence[Prefixes] = ({},),
 ) -> Plan:
-    """The tensors that would hold a model. Among alternatives, those in `like` win, and then the first."""
+    """The tensors that would hold a model. Among alternatives, `like` decides by name and then by shape."""
     like = like or {}
     groups = _group([Relation(rule) for rule in rules if isinstance(rule, Rule)], parameters)
 
@@ -154,7 +154,12 @@ def plan_export(
         )
     candidates = [group.link(own, parameters, chosen) for group, own in zip(groups, sizes, strict=True)]
     links, placed = [], set[str]()
-    for link in sorted(candidates, key=lambda link: not any(name in like for name in link.sources)):
+
+    def preference(link: Link) -> tuple[bool, bool]:
+        shapes = [tuple(like[name]) for name in link.sources if name in like]
+        return not shapes, link.shape not in shapes
+
+    for link in sorted(candidates, key=preference):
         if placed.isdisjoint(link.targets) and all(name in parameters for name in link.targets):
             links.append(link)
             placed.update(link.targets)

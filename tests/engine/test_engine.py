@@ -77,7 +77,7 @@ def test_a_submission_can_end_without_sampling(llm):
 class Offsets(NamedTuple):
     rows: Any
 
-    def apply(self, model, x):
+    def apply(self, model, x, pass_):
         return x + self.rows
 
 

@@ -4,6 +4,8 @@ Only Qwen's image processor runs without torchvision. The others' steps are spel
 and Pillow; test_processors.py holds our code against values recorded from the real ones too.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 from PIL import Image
@@ -17,9 +19,9 @@ def qwen_images(images, **settings):
     return Qwen2VLImageProcessorPil(**tiny.PREPROCESSORS["qwen"] | settings)(images, return_tensors="np")
 
 
-def qwen_video(frames):
+def qwen_video(frames, **settings):
     """Each frame as an image, whose two equal steps in time give way to those of a pair of frames."""
-    done = [qwen_images([frame]) for frame in [*frames, *frames[len(frames) - len(frames) % 2 :]]]
+    done = [qwen_images([frame], **settings) for frame in [*frames, *frames[len(frames) - len(frames) % 2 :]]]
     single = [each["pixel_values"].reshape(-1, 3, 2, 16)[:, :, 0] for each in done]
     pairs = [np.stack(pair, axis=2).reshape(-1, 96) for pair in zip(single[::2], single[1::2], strict=True)]
     return np.concatenate(pairs), [len(pairs), *done[0]["image_grid_thw"][0, 1:]]
@@ -75,7 +77,52 @@ def llama4_inputs(texts, images=(), **options):
     return tokenized(texts, **options) | pixels
 
 
-INPUTS = {"qwen": qwen_inputs, "llama4": llama4_inputs}
+def qwen3_inputs(texts, images=(), videos=(), rates=()):
+    """The videos must need no resizing."""
+    inputs = dict(qwen_images(list(images), **tiny.HALVES)) if images else {}
+    texts = replaced(
+        texts, "<|image_pad|>", ["<|image_pad|>" * (x.prod() // 4) for x in inputs.get("image_grid_thw", ())]
+    )
+    if videos:
+        pixels, grids = zip(*(qwen_video(video, **tiny.HALVES) for video in videos), strict=True)
+        inputs |= {"pixel_values_videos": np.concatenate(pixels), "video_grid_thw": np.array(grids)}
+        layouts = [
+            "".join(
+                f"<{(first + min(first + 1, len(video) - 1)) / 2 / rate:.1f} seconds>"
+                + tiny.VIDEO.replace("<|video_pad|>", "<|video_pad|>" * (grid[1] * grid[2] // 4))
+                for first in range(0, len(video), 2)
+            )
+            for video, grid, rate in zip(videos, grids, rates, strict=True)
+        ]
+        texts = replaced(texts, tiny.VIDEO, layouts)
+    ids = (inputs := inputs | tokenized(texts))["input_ids"]
+    return inputs | {
+        "mm_token_type_ids": (ids == tiny.IDS["<|image_pad|>"]) + 2 * (ids == tiny.IDS["<|video_pad|>"])
+    }
+
+
+def smolvlm_inputs(texts, images=()):
+    """By transformers' own image processor, and its own layout of tokens."""
+    from transformers import Idefics3ImageProcessorPil, Idefics3Processor
+
+    if not images:
+        return tokenized(texts)
+    left = iter(images)
+    rows = [[next(left) for _ in range(text.count("<image>"))] for text in texts]
+    done = Idefics3ImageProcessorPil(**tiny.PREPROCESSORS["smolvlm"])(rows, return_row_col_info=True)
+    names = SimpleNamespace(
+        fake_image_token="<fake_token_around_image>",
+        global_image_tag="<global-img>",
+        image_token="<image>",
+        image_seq_len=4,
+    )
+    layouts = [Idefics3Processor.replace_image_token(names, done, index) for index in range(len(images))]
+    pixels = {key: np.asarray(done[key]) for key in ("pixel_values", "pixel_attention_mask")}
+    return tokenized(replaced(texts, "<image>", layouts)) | pixels
+
+
+INPUTS = {"qwen": qwen_inputs, "llama4": llama4_inputs, "smolvlm": smolvlm_inputs}
+INPUTS |= {"qwen3": qwen3_inputs, "qwen3-moe": qwen3_inputs}
 
 
 def replaced(texts, mark, layouts):

@@ -40,6 +40,20 @@ def test_both_spellings_of_qwens_names_give_equal_logits_and_come_back(spell, tm
     assert not differences(bits_of(tmp_path / "saved"), bits_of(source))
 
 
+def test_qwen3_vls_experts_load_and_come_back_in_their_published_layout(tmp_path):
+    source = shutil.copytree(tiny.checkpoint("qwen3-moe"), tmp_path / "source")
+    tensors = {
+        name: (x.mT if ".experts." in name else x).contiguous().clone()
+        for name, x in tiny.reference("qwen3-moe").state_dict().items()
+    }
+    assert tensors["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (4, 64, 48)
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    assert_close(forward(tm.load(source), batch("qwen3-moe")), "qwen3-moe", batch("qwen3-moe"))
+    convert(source, tmp_path / "orbax")
+    convert(tmp_path / "orbax", tmp_path / "back", format="safetensors")
+    assert not differences(bits_of(tmp_path / "back"), bits_of(source))
+
+
 def test_qwens_flat_config_means_the_same_as_the_nested_one(tmp_path):
     nested = config_of(tiny.checkpoint("qwen"))
     flat = (
@@ -50,7 +64,7 @@ def test_qwens_flat_config_means_the_same_as_the_nested_one(tmp_path):
     assert tm.load(tmp_path, weights="abstract").config == tm.load(tiny.checkpoint("qwen")).config
 
 
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize("name", ["qwen", "llama4", "qwen3", "smolvlm"])
 def test_a_tower_and_its_settings_come_back_bit_for_bit_through_orbax(name, tmp_path):
     source = tiny.checkpoint(name)
     convert(source, tmp_path / "orbax")
@@ -60,7 +74,9 @@ def test_a_tower_and_its_settings_come_back_bit_for_bit_through_orbax(name, tmp_
         assert (tmp_path / "back" / file).read_bytes() == (source / file).read_bytes()
     whole, text = (tm.load(tmp_path / "orbax", language_model_only=only) for only in (False, True))
     assert tm.count_parameters(whole) == tiny.reference(name).num_parameters()
-    decoder = [x for key, x in tensors_of(source).items() if not key.startswith(whole.towers)]
+    decoder = [
+        x for key, x in tensors_of(source).items() if not key.removeprefix("model.").startswith(whole.towers)
+    ]
     assert tm.count_parameters(text) == sum(x.numel() for x in decoder)
     with pytest.raises(tm.Error, match="without `language_model_only`"):
         tm.save(text, tmp_path / "text")
@@ -69,7 +85,7 @@ def test_a_tower_and_its_settings_come_back_bit_for_bit_through_orbax(name, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize("name", ["qwen", "llama4", "qwen3-moe", "smolvlm"])
 def test_transformers_loads_what_is_exported_from_a_config_alone(name, tmp_path):
     from transformers import AutoModelForImageTextToText
 
@@ -101,7 +117,7 @@ def test_a_recipe_keeps_a_tower_float_unless_a_rule_names_it(name, recipe, decod
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize("name", ["qwen", "llama4", "qwen3", "smolvlm"])
 def test_verify_compares_the_decoder_of_a_vision_model(name):
     found = list(compare(str(tiny.checkpoint(name)), 12))
     assert len(found) == 4 and max(each.absolute for each in found) < 1e-4
@@ -110,13 +126,14 @@ def test_verify_compares_the_decoder_of_a_vision_model(name):
 ON_A_MESH = """
 import tpu_models as tm
 from tests.vision import test_dense as dense, test_engine as paged, tiny
-for name, layer in (("qwen", "blocks[0].attn.proj"), ("llama4", "model.layers[0].mlp.fc1")):
+for name, layer in (("qwen", "blocks[0].attn.proj"), ("llama4", "model.layers[0].mlp.fc1"),
+        ("qwen3-moe", "blocks[0].attn.proj"), ("smolvlm", "encoder.layers[0].mlp.fc1")):
     model = tm.load(tiny.checkpoint(name), mesh={"data": 2, "model": 2})
     assert not eval(f"model.{model.towers[0]}.{layer}").weight[...].is_fully_replicated
     dense.assert_close(dense.forward(model, dense.batch(name)), name, dense.batch(name))
     text, images = f"a{tiny.IMAGE[name]}b", [tiny.picture(57, 83), tiny.picture(20, 40)]
     prompts = [paged.prompt(text, image=image) for image in images]
-    results = tm.LLM(model, **paged.SIZES).generate(prompts, paged.SCORED)
+    results = tm.LLM(model, **paged.SIZES | {"max_model_len": 512}).generate(prompts, paged.SCORED)
     for result, image in zip(results, images):
         paged.assert_equals_transformers(result, name, paged.INPUTS[name]([text], [image]))
 """

@@ -21,10 +21,10 @@ def batch(name):
     """Rows of unequal length, with images of several sizes."""
     texts = [f"a{IMAGE[name]}bc{IMAGE[name]}d", f"{IMAGE[name]}and?", "text alone"]
     images = [picture(57, 83), picture(20, 20, 1), picture(70, 17, 2)]
-    if name == "llama4":
+    if not name.startswith("qwen"):
         return INPUTS[name](texts, images)
     texts[1] = f"{VIDEO}x{texts[1]}{VIDEO}y"
-    return qwen_inputs(texts, images, [clip(7, 24, 32), clip(4, 16, 40)], rates=[0.7, 3])
+    return INPUTS[name](texts, images, [clip(7, 24, 32), clip(4, 16, 40)], rates=[0.7, 3])
 
 
 def assert_close(logits, name, inputs):
@@ -32,7 +32,9 @@ def assert_close(logits, name, inputs):
     np.testing.assert_allclose(np.asarray(logits)[live], tiny.reference_logits(name, inputs)[live], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize(
+    "name", ["qwen", "llama4", "qwen3-moe", "smolvlm", pytest.param("qwen3", marks=pytest.mark.slow)]
+)
 def test_logits_equal_transformers_with_every_input_traced(name):
     inputs = batch(name)
     if name == "llama4":
@@ -51,7 +53,7 @@ def test_known_grids_need_no_mask_and_no_token_types():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize("name", ["qwen", "llama4", "smolvlm"])
 def test_logits_equal_transformers_without_jit(name):
     inputs, model = batch(name), tm.load(tiny.checkpoint(name))
     assert_close(model(**inputs), name, inputs)
@@ -71,6 +73,12 @@ def test_given_positions_on_three_axes_are_used():
     ("name", "path", "theirs"),
     [
         ("qwen", ("visual", "blocks", 0, "attn", "qkv"), "model.visual.blocks.0.attn.qkv.weight"),
+        ("qwen3", ("visual", "pos_embed"), "model.visual.pos_embed.weight"),
+        (
+            "smolvlm",
+            ("vision_model", "encoder", "layers", 0, "mlp", "fc1"),
+            "model.vision_model.encoder.layers.0.mlp.fc1.weight",
+        ),
         (
             "llama4",
             ("vision_model", "patch_embedding", "linear"),
@@ -201,3 +209,14 @@ def test_scout_without_its_routed_experts_has_the_size_of_llama_guard_4(publishe
     config["text_config"] |= {"intermediate_size_mlp": 8192, "attention_chunk_size": None}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert tm.count_parameters(tm.load(tmp_path, weights="abstract")) == 12_001_097_216
+
+
+def test_qwen3_vls_published_config_has_transformers_parameter_count(published):
+    import transformers
+
+    folder = published / "Qwen--Qwen3-VL-2B-Instruct"
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForImageTextToText.from_config(
+            transformers.AutoConfig.from_pretrained(folder)
+        )
+    assert tm.count_parameters(tm.load(folder, weights="abstract")) == theirs.num_parameters()

@@ -28,7 +28,8 @@ SIZES = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "block_size": 4, "max_
 
 
 def engine(name, **options):
-    return tm.LLM(tiny.checkpoint(name), **SIZES | options)
+    longer = {"max_model_len": 512} if name == "smolvlm" else {}  # Its markers are spelled in bytes here.
+    return tm.LLM(tiny.checkpoint(name), **SIZES | longer | options)
 
 
 shared = functools.cache(engine)
@@ -53,7 +54,9 @@ def assert_equals_transformers(result, name, inputs):
 
 
 @pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize(
+    "name", ["qwen", "llama4", "qwen3", "smolvlm", pytest.param("qwen3-moe", marks=pytest.mark.slow)]
+)
 def test_a_batch_whose_images_span_chunks_equals_transformers(name, backend):
     cases = [
         (f"a{IMAGE[name]}bc{IMAGE[name]}d", [picture(57, 83), picture(10, 13, 1)]),
@@ -66,11 +69,12 @@ def test_a_batch_whose_images_span_chunks_equals_transformers(name, backend):
         assert_equals_transformers(result, name, INPUTS[name]([text], images))
 
 
-def test_video_keeps_its_time_through_prefill_and_decode():
+@pytest.mark.parametrize("name", ["qwen", "qwen3"])
+def test_video_keeps_its_time_through_prefill_and_decode(name):
     text, frames, image = f"{VIDEO}a{IMAGE['qwen']}{VIDEO}", clip(7, 24, 32), picture(30, 30)
     given = prompt(text, image=image, video=[(frames, {"fps": 0.7}), list(frames[:4])])
-    (result,) = shared("qwen").generate(given, SCORED)
-    assert_equals_transformers(result, "qwen", qwen_inputs([text], [image], [frames, frames[:4]], [0.7, 2]))
+    (result,) = shared(name).generate(given, SCORED)
+    assert_equals_transformers(result, name, INPUTS[name]([text], [image], [frames, frames[:4]], [0.7, 2]))
 
 
 @pytest.mark.parametrize("name", ["qwen", pytest.param("llama4", marks=pytest.mark.slow)])
@@ -265,7 +269,9 @@ def test_a_bad_prompt_is_refused_with_its_cause(name, given, message):
     assert not shared(name).stats()["waiting"]
 
 
-@pytest.mark.parametrize("name", ["qwen", "llama4"])
+@pytest.mark.parametrize(
+    "name", ["qwen", "llama4", *(pytest.param(x, marks=pytest.mark.slow) for x in ("qwen3", "smolvlm"))]
+)
 def test_without_its_tower_a_model_answers_text_alike_and_refuses_images(name):
     llm = engine(name, language_model_only=True)
     assert_equals_transformers(llm.generate("text alone", GREEDY)[0], name, INPUTS[name](["text alone"]))

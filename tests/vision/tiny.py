@@ -15,7 +15,9 @@ SPECIALS = (
     *("<|image_start|>", "<|image_end|>", "<|tile_x_separator|>", "<|tile_y_separator|>"),
 )
 WORDS = ("unsafe", "safe", "\n\n")
-IDS = {name: 258 + number for number, name in enumerate(SPECIALS + WORDS)}
+LATER = ("<image>",)
+"""The last token of the tiny vocabulary."""
+IDS = {name: 258 + number for number, name in enumerate(SPECIALS + WORDS + LATER)}
 TEXT = families.COMMON | {
     "vocab_size": 272,
     "max_position_embeddings": 512,
@@ -33,7 +35,32 @@ LLAMA_TOWER |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vi
 LLAMA_IDS = {"boi_token_index": IDS["<|image_start|>"], "eoi_token_index": IDS["<|image_end|>"]}
 LLAMA_IDS |= {"image_token_index": IDS["<|patch|>"], "vision_config": LLAMA_TOWER}
 
+QWEN3_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 44, "num_heads": 4, "out_hidden_size": 64}
+QWEN3_TOWER |= {"patch_size": 4, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}
+QWEN3 = {
+    "vision_config": QWEN3_TOWER,
+    "image_token_id": IDS["<|image_pad|>"],
+    "video_token_id": IDS["<|video_pad|>"],
+}
+QWEN3_TEXT = TEXT | {"head_dim": 16, "rope_parameters": MROPE | {"mrope_section": [4, 2, 2]}}
+SIGLIP = {"hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIGLIP |= {"image_size": 32, "patch_size": 4}
+
 CONFIGS = {
+    "qwen3": QWEN3 | {"model_type": "qwen3_vl", "text_config": QWEN3_TEXT},
+    "qwen3-moe": QWEN3
+    | {
+        "model_type": "qwen3_vl_moe",
+        "text_config": QWEN3_TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    },
+    "smolvlm": {
+        "model_type": "idefics3",
+        "text_config": TEXT | {"model_type": "llama", "pad_token_id": 0},
+        "vision_config": SIGLIP,
+        "image_token_id": IDS["<image>"],
+        "scale_factor": 4,
+        "pad_token_id": 0,
+    },
     "qwen": {
         "model_type": "qwen2_5_vl",
         "text_config": TEXT | {"rope_parameters": MROPE},
@@ -54,7 +81,11 @@ PREPROCESSORS = {
     },
     "llama4": {"size": {"height": 24, "width": 24}, "max_patches": 6},
 }
+PREPROCESSORS["smolvlm"] = {"size": {"longest_edge": 60}, "max_image_size": {"longest_edge": 32}}
+HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+PREPROCESSORS["qwen3"] = PREPROCESSORS["qwen3-moe"] = PREPROCESSORS["qwen"] | HALVES
 IMAGE = {"qwen": "<|vision_start|><|image_pad|><|vision_end|>", "llama4": "<|image|>"}
+IMAGE |= {"qwen3": IMAGE["qwen"], "qwen3-moe": IMAGE["qwen"], "smolvlm": "<image>"}
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
@@ -72,6 +103,7 @@ def tokenizer():
     made = copy.deepcopy(byte_tokenizer())
     made.add_tokens(list(SPECIALS), special_tokens=True)
     made.add_tokens(list(WORDS))
+    made.add_tokens(list(LATER), special_tokens=True)
     assert made.convert_tokens_to_ids(list(IDS)) == list(IDS.values())
     return made
 
@@ -124,7 +156,7 @@ def reference_logits(name, inputs):
     import torch
 
     model = reference(name)
-    if name == "qwen":
+    if name.startswith("qwen"):
         model.model.rope_deltas = None  # It remembers them from the call before.
     with torch.no_grad():
         return model(

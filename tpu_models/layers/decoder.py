@@ -139,6 +139,8 @@ class CausalLM(nnx.Module):
         """Every layer and the final norm."""
         for index, layer in enumerate(self.layers):
             x = pass_.run(index, layer, x)
+            if index in pass_.additions:
+                x = (x + pass_.additions[index]).astype(x.dtype)
         return self.norm(x)
 
     def logits(self, x: jax.Array) -> jax.Array:

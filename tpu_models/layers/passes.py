@@ -24,6 +24,11 @@ class Pass(ABC):
     """The rotary position of each token."""
     live: jax.Array | None
     """Which tokens are not padding; None if all."""
+    additions: dict[int, jax.Array]
+    """By a layer's index, a term to add to its output."""
+
+    def add_after(self, layer: int, term: jax.Array) -> None:
+        self.additions[layer] = self.additions[layer] + term if layer in self.additions else term
 
     @abstractmethod
     def attend(
@@ -54,6 +59,7 @@ class DensePass(Pass):
     """How far into its own sequence each token lies."""
     live: jax.Array | None = None
     remat: bool = field(default=False, metadata={"static": True})
+    additions: dict[int, jax.Array] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -133,6 +139,7 @@ class PagedPass(Pass):
     """The group and the pool of each layer."""
     streams: dict[int, jax.Array] = field(default_factory=dict)
     """The input of each layer that has run, and the output of the last."""
+    additions: dict[int, jax.Array] = field(default_factory=dict)
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         group, pool = self.places[index]

@@ -29,6 +29,8 @@ class Item:
     grid: tuple[int, ...]
     seconds: float = 0.0
     """That a piece of a video lasts."""
+    times: Sequence[float] = ()
+    """The middle of each piece of a video, in seconds."""
 
 
 class Processor(ABC):
@@ -38,6 +40,8 @@ class Processor(ABC):
     """Of a rotary position."""
     options: Mapping[str, Any] = {}
     """Those that an engine applies to every prompt, and so decide the `shapes`."""
+    tokenize: Callable[[str], list[int]]
+    """The model's tokenizer, for text that stands between an item's pieces. The engine sets it."""
 
     @abstractmethod
     def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:
@@ -58,6 +62,10 @@ class Processor(ABC):
     @abstractmethod
     def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Blank arguments of each of those shapes, for items of up to `room` tokens."""
+
+    def unwrap(self, kind: str, tokens: list[int]) -> list[int]:
+        """The prompt without tokens around a placeholder that `expand` writes itself."""
+        return tokens
 
     def positions(self, tokens: np.ndarray, items: Sequence[Item]) -> np.ndarray | None:
         """The rotary positions of an expanded prompt, if they are not its indices."""

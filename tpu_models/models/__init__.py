@@ -12,9 +12,12 @@ from tpu_models.models.qwen2 import QWEN2
 from tpu_models.models.qwen2_5_vl.text import QWEN2_5_VL
 from tpu_models.models.qwen3 import QWEN3
 from tpu_models.models.qwen3_moe import QWEN3_MOE
+from tpu_models.models.qwen3_vl.text import QWEN3_VL, QWEN3_VL_MOE
+from tpu_models.models.smolvlm.text import SMOLVLM
 from weight_mapping.errors import ConfigError
 
 _KNOWN = [LLAMA, LLAMA4, QWEN2, QWEN2_5_VL, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS]
+_KNOWN += [QWEN3_VL, QWEN3_VL_MOE, SMOLVLM]
 
 
 def register(architecture: Architecture) -> Architecture:

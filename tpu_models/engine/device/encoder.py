@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from tpu_models.engine.device.inputs import StepInput
 from tpu_models.engine.device.programs import Batch, replicated
 from tpu_models.engine.requests.attachments import Piece
 from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.passes import PagedPass
+from tpu_models.layers.vision.tower import VisionLM, narrow, widen
 
 if TYPE_CHECKING:
     from tpu_models.media.processor import Processor
@@ -37,8 +39,10 @@ class Features(NamedTuple):
     rows_TD: Any
     replaces_T: Any
 
-    def apply(self, model: CausalLM, x_TD: jax.Array) -> jax.Array:
-        return jnp.where(self.replaces_T[:, None], self.rows_TD.astype(x_TD.dtype), x_TD)
+    def apply(self, model: CausalLM, x_TD: jax.Array, pass_: PagedPass) -> jax.Array:
+        rows = self.rows_TD.astype(x_TD.dtype)
+        features = jnp.where(self.replaces_T[:, None], rows, widen(x_TD, rows.shape[-1]))
+        return narrow(features, x_TD.shape[-1], pass_)
 
 
 class Encoder(StepInput):
@@ -57,7 +61,7 @@ class Encoder(StepInput):
     def set_model(self, model: CausalLM, weights: list[Any]) -> None:
         self._weights = weights
         self._program = encoder_program(jax.tree.structure(model), self._mesh)
-        self._width = model.config.hidden_size
+        self._width = cast(VisionLM, model).feature_width
         self._dtype = model.embed_tokens.dtype
 
     def reset(self) -> None:

@@ -20,6 +20,7 @@ from tpu_models.engine.settings import Settings
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.linear import Linear
 from tpu_models.layers.params import axes_of
+from tpu_models.layers.passes import PagedPass
 from tpu_models.sharding import attention_ranks, named
 from weight_mapping import hub
 from weight_mapping.errors import ConfigError
@@ -51,7 +52,7 @@ class Selection(NamedTuple):
     chosen: Any
     """The slot of each row, or -1."""
 
-    def apply(self, model: CausalLM, x_TD: jax.Array) -> jax.Array:
+    def apply(self, model: CausalLM, x_TD: jax.Array, pass_: PagedPass) -> jax.Array:
         for path, layer in _linears(model).items():
             layer.lora = _Mixture(*self.factors[path], self.chosen, layer.lora)
         return x_TD

@@ -23,8 +23,8 @@ PENDING = -2
 class Payload(Protocol):
     """What a `StepInput` gives the compiled step. It is a pytree of arrays, such as a named tuple."""
 
-    def apply(self, model: CausalLM, x_TD: jax.Array) -> jax.Array:
-        """The embeddings for the first layer. It may also change `model`, which is the step's own copy."""
+    def apply(self, model: CausalLM, x_TD: jax.Array, pass_: PagedPass) -> jax.Array:
+        """The embeddings for the first layer. It may also change the pass or the step's copy of the model."""
 
 
 class Batch(NamedTuple):
@@ -72,7 +72,7 @@ def programs(
         pass_ = paged_pass(batch, backend, mesh, pools, layout)
         x = model.embed(jnp.maximum(tokens, 0))
         for payload in batch.payloads:
-            x = payload.apply(model, x)
+            x = payload.apply(model, x, pass_)
         hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)
         tapped = jnp.concatenate([pass_.streams[layer] for layer in taps], axis=-1) if taps else None
         return jax.tree.map(lambda x: constrain(x, ("batch",)), (hidden, tapped)), pass_.pools

@@ -28,6 +28,7 @@ class Attacher:
             raise ConfigError("`mm_processor_kwargs` is a dict of settings, for a model that takes images.")
         if self.processor:
             self.processor.options = dict(options or {})
+            self.processor.tokenize = lambda text: tokenizer.loaded.encode(text, add_special_tokens=False)
 
     def reserved(self) -> list[int]:
         """The tokens that a prompt of text alone must not have."""
@@ -111,6 +112,7 @@ def _expanded(processor: "Processor", kind: str, tokens: list[int], items: list[
             f"{len(items)} {kind}{'s' * (len(items) != 1)}. Each {kind} needs one."
         )
     layouts = map(processor.expand, items)
+    tokens = processor.unwrap(kind, tokens)
     tokens = [new for token in tokens for new in (next(layouts) if token == placeholder else (token,))]
     if tokens.count(filled) != rows:
         raise InputError(f"The prompt has token {filled}, which only an {kind} can fill, outside any {kind}.")

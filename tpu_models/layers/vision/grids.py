@@ -26,7 +26,7 @@ class Run(NamedTuple):
     grids_G3: Any
     """Steps, rows and columns, in tokens."""
     intervals_G: Any
-    """Float32: how many positions apart each grid's steps are."""
+    """Float32: how many positions apart each grid's steps are. None makes each step a grid of its own."""
 
 
 def locate(grids_G3: Any, index: Any) -> Cells:
@@ -44,8 +44,13 @@ def rotary_positions(live_BT: Any, runs: Sequence[Run]) -> Any:
     steps, offsets = live_BT.astype("int32"), xp.zeros((*live_BT.shape, 3), "int32")
     for tokens, grids, intervals in runs:
         cells = locate(grids, tokens.cumsum().reshape(tokens.shape) - 1)
-        time = (cells.time.astype("float32") * intervals[cells.grid]).astype("int32")
+        if intervals is None:
+            time = 0 * cells.time
+            last = (cells.row == grids[cells.grid, 1] - 1) & (cells.column == grids[cells.grid, 2] - 1)
+        else:
+            time = (cells.time.astype("float32") * intervals[cells.grid]).astype("int32")
+            last = cells.last
         spread = xp.stack([time, cells.row, cells.column], axis=-1)
         offsets = xp.where(tokens[..., None], spread, offsets)
-        steps = xp.where(tokens, cells.last * (spread.max(axis=-1) + 1), steps)
+        steps = xp.where(tokens, last * (spread.max(axis=-1) + 1), steps)
     return ((steps.cumsum(axis=1) - steps)[..., None] + offsets).astype("int32")

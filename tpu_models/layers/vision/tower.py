@@ -13,6 +13,7 @@ from jax import lax
 
 from tpu_models.kernels.dense import MASKED, einsum
 from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.passes import Pass
 from tpu_models.layers.rope import Rope
 from weight_mapping.errors import InputError
 
@@ -22,8 +23,13 @@ _QUERY_TILE = 128
 class VisionLM(CausalLM):
     """A decoder with a tower. The engine encodes by pieces: a tile, an image or a step of a video."""
 
+    @property
+    def feature_width(self) -> int:
+        """Of the tower's rows: an embedding, and perhaps a term to add after each of the first layers."""
+        return self.config.hidden_size
+
     def encode(self, *inputs: jax.Array) -> jax.Array:
-        """The `[rows, D]` that stand for pixels in the decoder, from what `Processor.inputs` gives."""
+        """The `[rows, feature_width]` that stand for pixels, from what `Processor.inputs` gives."""
         raise NotImplementedError
 
     def processor(self, folder: Path | None, vocabulary: Callable[[str], int | None]) -> Any:
@@ -62,13 +68,30 @@ def concrete(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
-def place(x_BTD: jax.Array, chosen_BT: jax.Array, rows: jax.Array, kind: str) -> jax.Array:
-    """Put the rows, in order, at the chosen tokens. Under `jit`, counts that differ give NaN."""
+def place(x_BTD: jax.Array, chosen_BT: jax.Array, rows: jax.Array, kind: str, real: Any = None) -> jax.Array:
+    """Put the rows, or the first `real` of them, in order at the chosen tokens.
+
+    Under `jit`, counts that differ give NaN.
+    """
     count = chosen_BT.sum()
-    if concrete(count) and count != len(rows):
-        raise InputError(f"There are {count} {kind} tokens, but the pixels make {len(rows)} rows for them.")
+    real = len(rows) if real is None else real
+    if concrete(count) and concrete(real) and count != real:
+        raise InputError(f"There are {count} {kind} tokens, but the pixels make {real} rows for them.")
     taken = rows[jnp.cumsum(chosen_BT).reshape(chosen_BT.shape) - 1]
-    return jnp.where(count == len(rows), jnp.where(chosen_BT[..., None], taken, x_BTD), jnp.nan)
+    return jnp.where(count == real, jnp.where(chosen_BT[..., None], taken, x_BTD), jnp.nan)
+
+
+def widen(x: jax.Array, width: int) -> jax.Array:
+    """Embeddings padded with zeros to a tower's `feature_width`."""
+    return jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, width - x.shape[-1])])
+
+
+def narrow(features: jax.Array, hidden_size: int, pass_: Pass) -> jax.Array:
+    """The embeddings among these features. The pass gets the rest, to add to the first layers' outputs."""
+    x, *later = jnp.split(features, features.shape[-1] // hidden_size, axis=-1)
+    for layer, term in enumerate(later):
+        pass_.add_after(layer, term)
+    return x
 
 
 def axial_angles(rope: Rope, places_P2: jax.Array, head_size: int) -> jax.Array:

@@ -11,56 +11,25 @@ from einops import rearrange
 from flax import nnx
 
 from tpu_models.layers import Block, DecoderConfig, Init, Linear, Spec
-from tpu_models.layers.linear import project
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.norm import LayerNorm
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.remat import call_block
-from tpu_models.layers.rope import rotate
-from tpu_models.layers.vision.tower import SegmentAttention, VisionLM, as_array, axial_angles, place
+from tpu_models.layers.vision.blocks import Holder, TileAttention, TowerMLP
+from tpu_models.layers.vision.tower import VisionLM, as_array, axial_angles, place
 from tpu_models.models.llama4.config import TowerConfig
 from weight_mapping import Rule
 
 _gelu = ACTIVATIONS["gelu"]
 
 
-class Holder(nnx.Module):
-    """A level of transformers' names that computes nothing itself."""
-
-    def __init__(self, **modules: nnx.Module) -> None:
-        for name, module in modules.items():
-            setattr(self, name, module)
-
-
-class TowerAttention(SegmentAttention):
-    def __init__(self, config: TowerConfig, init: Init) -> None:
-        outer, inner = ("embed", config.hidden_size), ("heads", config.hidden_size)
-        self.q_proj, self.k_proj, self.v_proj = (Linear(init, outer, inner, bias=True) for _ in range(3))
-        self.o_proj, self.heads = Linear(init, inner, outer, bias=True), config.num_attention_heads
-
-    def __call__(self, x: jax.Array, angles: jax.Array) -> jax.Array:
-        projected = project(x, self.q_proj, self.k_proj, self.v_proj)
-        q, k, v = (y.reshape(*x.shape[:-1], self.heads, -1) for y in projected)
-        q, k = (rotate(y, angles, adjacent=True) for y in (q, k))
-        return self.o_proj(self.attend(q, k, v, jnp.zeros(len(angles), int), len(angles)).reshape(x.shape))
-
-
-class TowerMLP(nnx.Module):
-    def __init__(self, init: Init, inputs: int, width: int, outputs: int, *, bias: bool) -> None:
-        self.fc1 = Linear(init, ("embed", inputs), ("mlp", width), bias=bias)
-        self.fc2 = Linear(init, ("mlp", width), ("embed", outputs), bias=bias)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.fc2(_gelu(self.fc1(x)))
-
-
 class TowerBlock(nnx.Module):
     def __init__(self, config: TowerConfig, init: Init) -> None:
         width = config.hidden_size
         self.input_layernorm = LayerNorm(init, width, config.norm_eps)
-        self.self_attn = TowerAttention(config, init)
+        self.self_attn = TileAttention(init, width, config.num_attention_heads)
         self.post_attention_layernorm = LayerNorm(init, width, config.norm_eps)
-        self.mlp = TowerMLP(init, width, config.intermediate_size, width, bias=True)
+        self.mlp = TowerMLP(init, (width, config.intermediate_size, width), "gelu")
 
     def __call__(self, x: jax.Array, angles: jax.Array) -> jax.Array:
         x = x + self.self_attn(self.input_layernorm(x), angles)
@@ -78,7 +47,7 @@ class Tower(nnx.Module):
         layers = nnx.List([TowerBlock(config, init) for _ in range(config.num_hidden_layers)])
         self.model: Any = Holder(layers=layers)
         self.vision_adapter: Any = Holder(
-            mlp=TowerMLP(init, config.intermediate_size, wide, wide, bias=False)
+            mlp=TowerMLP(init, (config.intermediate_size, wide, wide), "gelu", bias=False)
         )
 
     def __call__(self, tiles_BCHW: jax.Array, remat: bool = False) -> jax.Array:

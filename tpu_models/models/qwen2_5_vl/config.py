@@ -11,7 +11,9 @@ from tpu_models.layers.rope import Rope, read_axial_rope
 
 
 @dataclass(frozen=True, kw_only=True)
-class TowerConfig:
+class PatchConfig:
+    """What the towers of Qwen2.5-VL and of its successors have in common."""
+
     depth: Annotated[int, 1, 1024] = 32
     hidden_size: Size = 3584
     intermediate_size: Size = 3420
@@ -22,9 +24,6 @@ class TowerConfig:
     patch_size: Size = 14
     temporal_patch_size: Size = 2
     spatial_merge_size: Size = 2
-    window_size: Size = 112
-    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
-    tokens_per_second: Positive = 4
     rope: Rope
 
     @classmethod
@@ -33,14 +32,23 @@ class TowerConfig:
         require(
             config.hidden_size % (4 * config.num_heads) == 0, "the tower's heads must be a multiple of 4 wide"
         )
-        require(config.window, "`window_size` must hold at least one merged patch")
         return config
+
+    @property
+    def patch_width(self) -> int:
+        return self.in_channels * self.temporal_patch_size * self.patch_size**2
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerConfig(PatchConfig):
+    window_size: Size = 112
+    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+    tokens_per_second: Positive = 4
+
+    def __post_init__(self) -> None:
+        DecoderConfig.require(self.window, "`window_size` must hold at least one merged patch")
 
     @property
     def window(self) -> int:
         """The side of a window, in tokens."""
         return self.window_size // self.spatial_merge_size // self.patch_size
-
-    @property
-    def patch_width(self) -> int:
-        return self.in_channels * self.temporal_patch_size * self.patch_size**2

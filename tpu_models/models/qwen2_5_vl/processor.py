@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from einops import rearrange
@@ -23,11 +23,9 @@ from tpu_models.media.processor import (
 )
 from tpu_models.media.sources import is_file
 from tpu_models.media.video import Video, open_video
-from tpu_models.models.qwen2_5_vl.config import TowerConfig
 from weight_mapping.errors import ConfigError, InputError
 
 MAX_ASPECT = 200
-_PIXELS = {"image": (56 * 56, 1280 * 28 * 28), "video": (128 * 28 * 28, 768 * 28 * 28)}
 _OPTIONS = (
     "min_pixels",
     "max_pixels",
@@ -59,8 +57,12 @@ class Settings(PixelSettings):
 
 class PatchProcessor(Processor):
     axes = 3
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {
+        "image": {"min_pixels": 56 * 56, "max_pixels": 1280 * 28 * 28},
+        "video": {"min_pixels": 128 * 28 * 28, "max_pixels": 768 * 28 * 28},
+    }
 
-    def __init__(self, tower: TowerConfig, tokens: Mapping[str, int], folder: Path | None) -> None:
+    def __init__(self, tower: Any, tokens: Mapping[str, int], folder: Path | None) -> None:
         self._tower, self.tokens = tower, tokens
         self._cell = tower.patch_size * tower.spatial_merge_size
         self._stored = functools.cache(functools.partial(stored_settings, folder))
@@ -77,14 +79,11 @@ class PatchProcessor(Processor):
                 kind, [settings.resize(image, height, width)[None]], rows, (1, height // cell, width // cell)
             )
         with open_video(source) as video:
-            indices = _sampled(video, settings, step, is_file(source) or settings.do_sample_frames)
-            most, frames = settings.max_pixels, list[np.ndarray]()
-            if settings.cap_pixels_per_frame:
-                share = int(settings.max_video_tokens * cell**2 * 0.9) * step // len(indices)
-                most = max(min(most, share), int(settings.min_pixels * 1.05))
+            indices = self._sampled(video, settings, is_file(source) or settings.do_sample_frames)
+            frames: list[np.ndarray] = []
             for frame in video.frames(indices):
                 if not frames:  # The first frame sets the size.
-                    height, width = fitted_size(frame.height, frame.width, cell, settings.min_pixels, most)
+                    height, width = self._frame_size(frame.height, frame.width, len(indices), settings)
                     rows = height * width // cell**2
                     require_room(rows * -(-len(indices) // step), room, "`max_pixels` or `fps`")
                 frames.append(settings.resize(frame, height, width))
@@ -93,7 +92,9 @@ class PatchProcessor(Processor):
         rate = len(indices) / video.length * (video.rate or settings.fps)
         frames += frames[-1:] * (-len(frames) % step)
         pieces = [np.stack(frames[first : first + step]) for first in range(0, len(frames), step)]
-        return Item(kind, pieces, rows, (len(pieces), height // cell, width // cell), step / rate)
+        seconds = np.pad(indices, (0, -len(indices) % step), "edge") / (video.rate or settings.fps)
+        times = ((seconds[::step] + seconds[step - 1 :: step]) / 2).tolist()
+        return Item(kind, pieces, rows, (len(pieces), height // cell, width // cell), step / rate, times)
 
     def placeholder(self, kind: str) -> int:
         return self.tokens[kind]
@@ -116,19 +117,43 @@ class PatchProcessor(Processor):
 
     def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
         pixels = max(self._settings(kind, self.options).max_pixels for kind in self.tokens)
-        most = min(room, pixels // self._cell**2)
-        for tokens in sorted({_bucket(max(1, most >> shift)) for shift in range(32)}):
+        max_tokens = min(room, pixels // self._cell**2)
+        for tokens in sorted({_bucket(max(1, max_tokens >> shift)) for shift in range(32)}):
             yield self._blank(tokens), np.ones((1, 3), np.int32)
 
     def positions(self, tokens: np.ndarray, items: Sequence[Item]) -> np.ndarray:
         runs = []
         for kind, token in self.tokens.items():
             if own := [item for item in items if item.kind == kind]:
-                intervals = np.array(
-                    [item.seconds * self._tower.tokens_per_second for item in own], np.float32
+                runs.append(
+                    Run(tokens[None] == token, np.array([item.grid for item in own]), self._intervals(own))
                 )
-                runs.append(Run(tokens[None] == token, np.array([item.grid for item in own]), intervals))
         return rotary_positions(np.ones((1, len(tokens)), bool), runs)[0]
+
+    def _intervals(self, items: Sequence[Item]) -> np.ndarray | None:
+        return np.array([item.seconds * self._tower.tokens_per_second for item in items], np.float32)
+
+    def _sampled(self, video: Video, settings: Settings, thinned: bool) -> list[int]:
+        """Evenly spaced frames that fill whole steps."""
+        step = self._tower.temporal_patch_size
+        count = video.length
+        if thinned and settings.num_frames:
+            count = min(round(settings.num_frames / step) * step, count) or count
+        elif thinned:
+            wanted = max(count / (video.rate or settings.fps) * settings.fps, settings.min_frames)
+            count = int(min(wanted, settings.max_frames, count)) // step * step or 1
+        return [index * video.length // count for index in range(count)]
+
+    def _frame_size(self, height: int, width: int, frames: int, settings: Settings) -> tuple[int, ...]:
+        max_pixels = settings.max_pixels
+        if settings.cap_pixels_per_frame:
+            share = (
+                int(settings.max_video_tokens * self._cell**2 * 0.9)
+                * self._tower.temporal_patch_size
+                // frames
+            )
+            max_pixels = max(min(max_pixels, share), int(settings.min_pixels * 1.05))
+        return fitted_size(height, width, self._cell, settings.min_pixels, max_pixels)
 
     def _blank(self, tokens: int) -> np.ndarray:
         return np.zeros((tokens * self._tower.spatial_merge_size**2, self._tower.patch_width), np.float32)
@@ -141,23 +166,25 @@ class PatchProcessor(Processor):
                 raise ConfigError(
                     f"The preprocessor's `{name}` is {stored[name]!r}, and the model's is {size}."
                 )
-        defaults = dict(zip(("min_pixels", "max_pixels"), _PIXELS[kind], strict=True))
-        return read_settings(Settings, defaults | _with_limits(stored), _with_limits(options), _OPTIONS)
+        return read_settings(
+            Settings, self.defaults[kind] | _with_limits(stored), _with_limits(options), _OPTIONS
+        )
 
 
-def fitted_size(height: int, width: int, cell: int, least: int, most: int) -> tuple[int, ...]:
-    """Whole cells, as near the given shape as an area from `least` to `most` pixels allows."""
+def fitted_size(
+    height: int, width: int, cell: int, min_pixels: int, max_pixels: int, frames: int = 1
+) -> tuple[int, ...]:
+    """Whole cells, as near the given shape as the limits on the pixels of all `frames` together allow."""
     if max(height, width) > MAX_ASPECT * min(height, width):
         raise InputError(
             f"The image is {width} x {height}, and one side may be at most {MAX_ASPECT} times the other."
         )
+    pixels = frames * height * width
     cells = [round(side / cell) for side in (height, width)]
-    if math.prod(cells) * cell**2 > most:
-        cells = [
-            max(1, math.floor(side / math.sqrt(height * width / most) / cell)) for side in (height, width)
-        ]
-    elif math.prod(cells) * cell**2 < least:
-        cells = [math.ceil(side * math.sqrt(least / (height * width)) / cell) for side in (height, width)]
+    if frames * math.prod(cells) * cell**2 > max_pixels:
+        cells = [max(1, math.floor(side / math.sqrt(pixels / max_pixels) / cell)) for side in (height, width)]
+    elif frames * math.prod(cells) * cell**2 < min_pixels:
+        cells = [math.ceil(side * math.sqrt(min_pixels / pixels) / cell) for side in (height, width)]
     return tuple(count * cell for count in cells)
 
 
@@ -167,17 +194,6 @@ def _with_limits(values: Mapping[str, Any]) -> dict[str, Any]:
     limits = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
     given = {name: size.get(edge, size.get(name)) for name, edge in limits.items()}
     return {name: value for name, value in (*given.items(), *values.items()) if value is not None}
-
-
-def _sampled(video: Video, settings: Settings, step: int, thinned: bool) -> list[int]:
-    """Evenly spaced frames that fill whole steps."""
-    count = video.length
-    if thinned and settings.num_frames:
-        count = min(round(settings.num_frames / step) * step, count) or count
-    elif thinned:
-        wanted = max(count / (video.rate or settings.fps) * settings.fps, settings.min_frames)
-        count = int(min(wanted, settings.max_frames, count)) // step * step or 1
-    return [index * video.length // count for index in range(count)]
 
 
 def _bucket(tokens: int) -> int:

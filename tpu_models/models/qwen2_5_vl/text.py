@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_models.fields import Count, Positive, section
-from tpu_models.layers import Attention, Block, CausalLM, GatedMLP, Init
+from tpu_models.layers import Attention, Block, CausalLM, DecoderConfig, GatedMLP, Init
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.rope import rope_settings, rotate
 from tpu_models.layers.vision.grids import Run, rotary_positions
-from tpu_models.layers.vision.tower import VisionLM, as_array, concrete, place
+from tpu_models.layers.vision.tower import VisionLM, as_array, concrete, narrow, place, widen
 from tpu_models.models.architecture import ATTENTION, DECODER, GATED_MLP, Architecture, Rules
 from tpu_models.models.qwen2 import Qwen2Config
 from tpu_models.models.qwen2_5_vl.config import TowerConfig
@@ -55,28 +55,38 @@ class Qwen2VLConfig(Qwen2Config):
         )
         return replace(config, vision=vision)
 
+    @property
+    def rotary_axes(self) -> tuple[int, ...]:
+        return tuple(number % 3 for number, size in enumerate(self.mrope_section) for _ in range(size))
+
 
 class ThreeAxisAttention(Attention):
-    def __init__(self, config: Qwen2VLConfig, init: Init, index: int) -> None:
-        super().__init__(config, init, reach=config.reach(index), qkv_bias=True, out_bias=False)
-        self.sections = config.mrope_section
+    """`axes` says for each of a head's pairs whether time, height or width turns it."""
+
+    def __init__(self, config: DecoderConfig, init: Init, axes: tuple[int, ...], **options: Any) -> None:
+        super().__init__(config, init, **options)
+        self.axes = axes
 
     def position(self, q: jax.Array, k: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         if positions.shape == q.shape[:-2]:  # Text, whose three positions are equal.
             return super().position(q, k, positions)
-        axes = np.repeat(np.arange(len(self.sections)) % 3, self.sections)
+        axes = np.array(self.axes)
         frequencies = self.rope.frequencies_for(q.shape[-1], positions)
         angles = positions[..., None, axes].astype(jnp.float32) * frequencies
         return rotate(q, angles, self.rope.amplitude), rotate(k, angles, self.rope.amplitude)
 
 
 class Qwen2VL(VisionLM):
-    config: Qwen2VLConfig
+    config: Any
     towers = ("visual",)
 
-    def __init__(self, config: Qwen2VLConfig, init: Init, layers: Sequence[Block], tower: Tower) -> None:
+    def __init__(self, config: DecoderConfig, init: Init, layers: Sequence[Block], tower: Any) -> None:
         super().__init__(config, init, layers)
         self.visual = tower
+
+    @property
+    def media_tokens(self) -> dict[str, int]:
+        return {"image": self.config.image_token_id, "video": self.config.video_token_id}
 
     def prepare(
         self,
@@ -107,8 +117,9 @@ class Qwen2VL(VisionLM):
         ):
             if pixels is not None or grids is not None:
                 rows, run = self._see(kind, tokens == token, pixels, grids, seconds, remat)
-                x = place(x, run.tokens_BT, rows, kind)
+                x = place(widen(x, self.feature_width), run.tokens_BT, rows, kind)
                 runs.append(run)
+        x = narrow(x, self.config.hidden_size, pass_)
         if three_axes:
             pass_.positions = jnp.moveaxis(jnp.asarray(position_ids)[-3:], 0, -1)
         elif runs and position_ids is None:
@@ -123,8 +134,11 @@ class Qwen2VL(VisionLM):
     def processor(self, folder: Path | None, vocabulary: Any) -> Any:
         from tpu_models.models.qwen2_5_vl.processor import PatchProcessor  # Brings in Pillow.
 
-        tokens = {"image": self.config.image_token_id, "video": self.config.video_token_id}
-        return PatchProcessor(self.visual.config, tokens, folder)
+        return PatchProcessor(self.visual.config, self.media_tokens, folder)
+
+    def _intervals(self, seconds: Any, count: int) -> Any:
+        """How many positions apart the steps of each grid are."""
+        return (jnp.ones(count) if seconds is None else seconds) * self.visual.config.tokens_per_second
 
     def _see(
         self, kind: str, tokens: jax.Array, pixels: Any, grids: Any, seconds: Any, remat: bool
@@ -147,16 +161,18 @@ class Qwen2VL(VisionLM):
                 + ("." if seconds is None else ", and `second_per_grid_ts` a number for each video.")
             )
         grids = jnp.asarray(grids) // jnp.array(cell)
-        seconds = jnp.ones(len(grids)) if seconds is None else seconds
         rows = self.visual(patches, grids, largest, remat)
-        return rows, Run(tokens, grids, seconds * config.tokens_per_second)
+        return rows, Run(tokens, grids, self._intervals(seconds, len(grids)))
 
 
 def build(config: Qwen2VLConfig, init: Init) -> CausalLM:
-    layers = [
-        Block(config, init, ThreeAxisAttention(config, init, index), GatedMLP(config, init))
-        for index in range(config.num_hidden_layers)
-    ]
+    def block(index: int) -> Block:
+        attention = ThreeAxisAttention(
+            config, init, config.rotary_axes, reach=config.reach(index), qkv_bias=True, out_bias=False
+        )
+        return Block(config, init, attention, GatedMLP(config, init))
+
+    layers = [block(index) for index in range(config.num_hidden_layers)]
     if config.vision is None:
         return CausalLM(config, init, layers)
     return Qwen2VL(config, init, layers, Tower(config.vision, init))
@@ -167,15 +183,16 @@ def rules(config: Qwen2VLConfig) -> Rules:
     return (*DECODER, *ATTENTION, *GATED_MLP, *(tower_rules(config.vision) if config.vision else unseen))
 
 
+PREFIXES = (
+    {"": "model.", "lm_head.": "", "visual.": ""},
+    {"": "model.language_model.", "lm_head.": "", "visual.": "model."},
+    {"": "model.language_model.", "lm_head.": "", "visual.": ""},
+    {"": "language_model.", "lm_head.": "", "visual.": ""},
+)
 QWEN2_5_VL = Architecture(
     ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "qwen2_5_vl_text"),
     Qwen2VLConfig,
     build,
     rules,
-    prefixes=(
-        {"": "model.", "lm_head.": "", "visual.": ""},
-        {"": "model.language_model.", "lm_head.": "", "visual.": "model."},
-        {"": "model.language_model.", "lm_head.": "", "visual.": ""},
-        {"": "language_model.", "lm_head.": "", "visual.": ""},
-    ),
+    PREFIXES,
 )

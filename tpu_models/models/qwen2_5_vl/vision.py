@@ -11,27 +11,25 @@ from tpu_models.layers.linear import project
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.remat import call_block
 from tpu_models.layers.rope import rotate
+from tpu_models.layers.vision.blocks import patch_projection
 from tpu_models.layers.vision.grids import locate
 from tpu_models.layers.vision.tower import SegmentAttention, axial_angles
-from tpu_models.models.qwen2_5_vl.config import TowerConfig
+from tpu_models.models.qwen2_5_vl.config import PatchConfig, TowerConfig
 from weight_mapping import Rule
 
 _EPS = 1e-6
 
 
 class PatchEmbed(nnx.Module):
-    """The checkpoint's convolution strides by its own size, which makes it a linear layer."""
-
     def __init__(self, config: TowerConfig, init: Init) -> None:
-        self.proj = Linear(init, (None, config.patch_width), ("embed", config.hidden_size))
-        self.proj.adaptable = False  # PEFT's adapter for a convolution has other shapes.
+        self.proj = patch_projection(init, config.patch_width, config.hidden_size, bias=False)
 
     def __call__(self, patches: jax.Array) -> jax.Array:
         return self.proj(patches)
 
 
 class TowerAttention(SegmentAttention):
-    def __init__(self, config: TowerConfig, init: Init) -> None:
+    def __init__(self, config: PatchConfig, init: Init) -> None:
         width, self.heads = config.hidden_size, config.num_heads
         self.qkv = Linear(init, ("embed", width), ("heads", 3 * width), bias=True)
         self.proj = Linear(init, ("heads", width), ("embed", width), bias=True)
@@ -42,7 +40,7 @@ class TowerAttention(SegmentAttention):
         return self.proj(heads.reshape(x.shape))
 
 
-class TowerMLP(nnx.Module):
+class GatedTowerMLP(nnx.Module):
     def __init__(self, config: TowerConfig, init: Init) -> None:
         outer, inner = ("embed", config.hidden_size), ("mlp", config.intermediate_size)
         self.gate_proj, self.up_proj = (Linear(init, outer, inner, bias=True) for _ in range(2))
@@ -54,9 +52,10 @@ class TowerMLP(nnx.Module):
 
 
 class TowerBlock(nnx.Module):
-    def __init__(self, config: TowerConfig, init: Init) -> None:
-        self.norm1, self.norm2 = (RMSNorm(init, config.hidden_size, _EPS) for _ in range(2))
-        self.attn, self.mlp = TowerAttention(config, init), TowerMLP(config, init)
+    def __init__(self, config: PatchConfig, init: Init, mlp: Any, norm: type[RMSNorm]) -> None:
+        self.norm1, self.norm2 = (norm(init, config.hidden_size, _EPS) for _ in range(2))
+        self.attn = TowerAttention(config, init)
+        self.mlp = mlp
 
     def __call__(self, x: jax.Array, angles: jax.Array, segments: jax.Array, longest: int) -> jax.Array:
         live = segments[:, None] >= 0  # Padding stays zero, which kernels skip.
@@ -85,7 +84,9 @@ class Tower(nnx.Module):
     def __init__(self, config: TowerConfig, init: Init) -> None:
         self.config = config
         self.patch_embed = PatchEmbed(config, init)
-        self.blocks = nnx.List([TowerBlock(config, init) for _ in range(config.depth)])
+        self.blocks = nnx.List(
+            [TowerBlock(config, init, GatedTowerMLP(config, init), RMSNorm) for _ in range(config.depth)]
+        )
         self.merger = Merger(config, init)
 
     def __call__(
@@ -102,9 +103,8 @@ class Tower(nnx.Module):
         window = index - cells.row % config.window * width - cells.column % config.window
         order = jnp.argsort(jnp.where(live, window, len(index)))
         frames, windows = (jnp.where(live, each, -1)[order].repeat(unit) for each in (frame, window))
-        corners = side * jnp.stack([cells.row, cells.column], axis=-1)[order, None]
-        places = corners + jnp.stack(divmod(jnp.arange(unit), side), axis=-1)
-        angles = axial_angles(config.rope, places.reshape(-1, 2), config.hidden_size // config.num_heads)
+        places = patch_places(cells.row[order], cells.column[order], side)
+        angles = axial_angles(config.rope, places, config.hidden_size // config.num_heads)
 
         x = self.patch_embed(patches.reshape(len(index), -1)[order].reshape(patches.shape))
         for number, block in enumerate(self.blocks):
@@ -116,14 +116,23 @@ class Tower(nnx.Module):
         return self.merger(x)[jnp.argsort(order)]
 
 
+def patch_places(rows_T: jax.Array, columns_T: jax.Array, merge: int) -> jax.Array:
+    """`[patches, 2]`: the row and the column of each patch, from those of the tokens that they make."""
+    corners = merge * jnp.stack([rows_T, columns_T], axis=-1)[:, None]
+    return (corners + jnp.stack(divmod(jnp.arange(merge**2), merge), axis=-1)).reshape(-1, 2)
+
+
+def patch_rule(config: PatchConfig) -> Rule:
+    return Rule(
+        "visual.patch_embed.proj.weight",
+        layout="out colour time row column -> out (colour time row column)",
+        sizes={"time": config.temporal_patch_size, "row": config.patch_size, "column": config.patch_size},
+    )
+
+
 def tower_rules(config: TowerConfig) -> tuple[Rule, ...]:
-    sizes = {"time": config.temporal_patch_size, "row": config.patch_size, "column": config.patch_size}
     return (
-        Rule(
-            "visual.patch_embed.proj.weight",
-            layout="out colour time row column -> out (colour time row column)",
-            sizes=sizes,
-        ),
+        patch_rule(config),
         Rule("visual.blocks.{n}.{module:norm1|norm2}.weight"),
         Rule("visual.blocks.{n}.attn.{module:qkv|proj}.{kind:weight|bias}"),
         Rule("visual.blocks.{n}.mlp.{p:gate|up|down}_proj.{kind:weight|bias}"),

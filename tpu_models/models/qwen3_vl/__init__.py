@@ -1,0 +1,1 @@
+"""Qwen3-VL: the language model, its vision tower and the tower's preprocessing."""
