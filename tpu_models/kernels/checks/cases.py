@@ -19,6 +19,8 @@ from tpu_models.kernels.columns import Columns
 
 Comparison = tuple[Any, np.ndarray]
 """What a kernel gave, and what it should."""
+_BYTE_TOLERANCES = {"int8": 0.04, "fp8": 0.15}
+"""The reference does not round its keys and values. That alone costs up to 0.012 and 0.07."""
 
 
 class Case(Protocol):
@@ -59,8 +61,8 @@ class AttentionCase:
 
     @property
     def tolerance(self) -> float:
-        if self.page_dtype in ("int8", "fp8"):
-            return 0.1
+        if self.page_dtype in _BYTE_TOLERANCES:
+            return _BYTE_TOLERANCES[self.page_dtype]
         return 1e-3 if self.dtype == self.page_dtype == "float32" else 0.03
 
     def compare(self, backend: Backend) -> Iterator[Comparison]:
@@ -110,7 +112,7 @@ class AttentionCase:
     @property
     def _common(self) -> int:
         """A number in every query and key. It lifts the scores to about 200, which bfloat16 blurs."""
-        return 0 if self.page_dtype in ("int8", "fp8") else round(14 * self.spec.stores.dim**0.25)
+        return 0 if self.page_dtype in _BYTE_TOLERANCES else round(14 * self.spec.stores.dim**0.25)
 
     def _inputs(self, rng: np.random.Generator, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         stores = self.spec.stores

@@ -20,10 +20,10 @@ def backends() -> dict[str, Backend]:
     Raises:
         ConfigError: If the device's native kernels cannot be used.
     """
-    backend = select.choose_backend(jax.local_devices()[0].platform, None)
-    if isinstance(backend, CpuBackend):
+    platform = jax.local_devices()[0].platform
+    if platform == "cpu" and library.available():
         return {f"cpu {isa}": CpuBackend(isa) for isa in reversed(library.supported())}
-    return {backend.name: backend}
+    return {platform: select.choose_backend(platform, None)}
 
 
 def cases(backend: Backend) -> list[Case]:
