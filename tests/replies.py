@@ -19,8 +19,13 @@ SPECIAL = [
     )
     for name in names.split()
 ]
+SPECIAL += [f"<|tool_{name}|>" for name in ("call_begin", "call_argument_begin", "call_end", "call")]
+SPECIAL += ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|/tool_call|>", "<|observation|>"]
+SPECIAL += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+SPECIAL += ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<｜tool▁sep｜>"]
 ADDED += [f"<｜tool▁{what}▁{edge}｜>" for what in ("call", "calls") for edge in ("begin", "end")]
+ADDED += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 OTHER_END = 258
 VOCAB_SIZE = 330
 """More than the tokenizer has, and no multiple of 32."""

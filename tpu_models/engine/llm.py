@@ -48,8 +48,8 @@ class LLM:
         max_lora_rank: Keeps slots for adapters up to this rank, which requests name with `lora`.
         max_loras: The most adapters in a step, 4 by default. Requests for further ones wait.
         mm_processor_kwargs: Settings for images and video, such as `max_pixels`. A prompt may have its own.
-        reply_format: How the model marks up thinking and tool calls: `qwen`, `llama3`, `llama4`, `deepseek`
-            or `harmony`. `auto` tells from the chat template.
+        reply_format: How the model marks up thinking and tool calls: a name from docs/tools.md, such as
+            `qwen` or `harmony`. `auto` tells from the chat template.
         backend: `cpu` for the native kernels, `xla` for plain XLA, or `auto`.
         seed: Makes the requests that have no seed of their own repeatable.
     """

@@ -18,6 +18,11 @@ TEMPLATES = {
     "Qwen--Qwen2.5-VL-7B-Instruct/chat_template.jinja": "<|im_end|>",
     (QWEN3 := "Qwen--Qwen3-0.6B/chat_template.jinja"): "<|im_end|>",
     "Qwen--Qwen3-8B/tokenizer_config.json": "<|im_end|>",
+    "Qwen--Qwen3-VL-2B-Instruct/chat_template.jinja": "<|im_end|>",
+    "google--gemma-3-27b-it/chat_template.jinja": "<end_of_turn>",
+    "microsoft--Phi-3-mini-128k-instruct/chat_template.jinja": "<|end|>",
+    (XML := "Qwen--Qwen3.5-27B/chat_template.jinja"): "<|im_end|>",
+    (GLM := "zai-org--GLM-4.5/chat_template.jinja"): "<|observation|>",
     (R1 := "deepseek-ai--DeepSeek-R1/tokenizer_config.json"): "<\uff5cend▁of",
     (OSS := "openai--gpt-oss-20b/chat_template.jinja"): "<|call|>",
 }
@@ -46,6 +51,7 @@ def test_a_call_as_the_template_writes_it_is_read_back(published, name):
     whole = render([*HI, turn], **options, add_generation_prompt=False)
     assert whole.startswith(prompt)
     answer = "</think>\n\n" * (name == R1) + whole[len(prompt) :].partition(TEMPLATES[name])[0]
+    answer = answer.removeprefix("<think>\n" * (name == XML)).rstrip("\n" * (name == GLM))
     expected = ("", "", [("weather", ARGUMENTS)])
     assert parts(play(ask(**options), answer)) == expected
     if name != OSS and "Llama-4" not in name:  # Those two are held to the order that the models write in.
@@ -67,13 +73,14 @@ def test_nothing_in_a_conversation_is_dropped(published, name):
     given = json.dumps([messages, TOOLS])
     prompt = render(messages, chat_template=template(published, name))
     for order in (
-        ["RULES", "FIRST", "REPLY", "SECOND", "WAIT", '{"city": "Oslo"}', "SNOWY", "SUNNY"],
-        ['{"city": "Oslo"}', '{"city": "Rome"}', "SUNNY"],
+        ["RULES", "FIRST", "REPLY", "SECOND", "WAIT", "Oslo", "SNOWY", "SUNNY"],
+        ["Oslo", "Rome", "SUNNY"],
         ["The sky.", "get-time", "REPLY"],
     ):
         assert [prompt.count(text) for text in order] == [1] * len(order)
         assert sorted(order, key=prompt.index) == order
-    assert ("THOUGHT" in prompt) == ("Qwen3" in name or name == OSS)
+    assert ("THOUGHT" in prompt) == (("Qwen3" in name and "VL" not in name) or name in (OSS, GLM))
+    assert name in (XML, GLM) or '{"city": "Oslo"}' in prompt
     assert json.dumps([messages, TOOLS]) == given
 
 

@@ -10,8 +10,8 @@ import pytest
 import tpu_models as tm
 from tests.replies import ADDED, HI, SPECIAL, TOOLS, WEATHER, ask, checkpoint, engine, parts, play, tokens_of
 from tests.texts import text_checkpoint
-from tpu_models.engine.frontend.chat import FORMATS
 from tpu_models.engine.frontend.replies.reader import Reader
+from tpu_models.engine.frontend.replies.registry import FORMATS
 
 OSLO, TIME = ("weather", {"city": "Oslo"}), ("get-time", {})
 ARGUMENTS = '{"city": "Oslo"}'
@@ -33,7 +33,55 @@ ODD_HEADERS = [
     "<|channel|>functions.weather",
 ]
 
+GLM = "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>"
+XML = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+GEMMA = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+MISTRAL = f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}"
+LISTED = f'[{{"name": "weather", "arguments": {ARGUMENTS}}}]'
+KIMI = f"<|tool_call_begin|>functions.weather:12<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|>"
+KIMI_ALL = f"<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>"
+TYPED = [("weather", {"city": "12", "days": 12, "at": [True], "unit": "C"})]
+
 ANSWERS = [
+    (
+        "glm",
+        f"\n<think>Hm.</think>\nWait.\n{GLM}\n<tool_call>get-time</tool_call>",
+        ("Hm.", "Wait.", [OSLO, TIME]),
+    ),
+    (
+        "glm",
+        GLM.replace("\n", "").replace("Oslo", '"</tool_call>'),
+        ("", "", [("weather", {"city": '"</tool_call>'})]),
+    ),
+    (
+        "glm",
+        "<tool_call>weather"
+        + "".join(
+            f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"
+            for key, value in (("city", 12), ("days", 12), ("at", "[true]"), ("unit", "C"))
+        )
+        + "</tool_call>",
+        ("", "", TYPED),
+    ),
+    ("qwen-xml", f"<think>\nHm.\n</think>\n\nWait.\n\n{XML}\n{XML}", ("Hm.", "Wait.", [OSLO, OSLO])),
+    ("qwen-xml", XML.replace("Oslo", " a\n\n"), ("", "", [("weather", {"city": " a\n\n"})])),
+    ("qwen-xml", XML.replace("city", "wet").replace("Oslo", "True"), ("", "", [("weather", {"wet": True})])),
+    ("gemma4", f"<|channel>thought\nHm.<channel|>Wait.{GEMMA}{GEMMA}", ("Hm.", "Wait.", [OSLO, OSLO])),
+    (
+        "gemma4",
+        '<|tool_call>call:weather{city:<|"|>12<|"|>,days:12,at:[true],unit:"C"}<tool_call|>',
+        ("", "", TYPED),
+    ),
+    (
+        "gemma4",
+        '<|tool_call>call:weather{a b:{c:[<|"|>{x:"None",y:1}<tool_call|><|"|>,None]}}<tool_call|>',
+        ("", "", [("weather", {"a b": {"c": ['{x:"None",y:1}<tool_call|>', None]}})]),
+    ),
+    ("mistral", f"[THINK]Hm.[/THINK]Wait.{MISTRAL}{MISTRAL}", ("Hm.", "Wait.", [OSLO, OSLO])),
+    ("mistral", MISTRAL.replace("[ARGS]", "[CALL_ID]a1b2c3d4e[ARGS]"), ("", "", [OSLO])),
+    ("mistral-list", f'[TOOL_CALLS] {LISTED[:-2]}, "id": "a1b2c3d4e"}}]', ("", "", [OSLO])),
+    ("phi4-mini", f"Wait.<|tool_call|>{LISTED}<|/tool_call|>", ("", "Wait.", [OSLO])),
+    ("kimi", f"<think>Hm.</think>Wait.{KIMI_ALL.replace(KIMI, KIMI * 2)}", ("Hm.", "Wait.", [OSLO, OSLO])),
     ("qwen", " Plain <b> 🌧\n", ("", " Plain <b> 🌧\n", [])),
     ("qwen", "<think>\nHm.\n\nSo.\n</think>\n\nYes <think>.", ("Hm.\n\nSo.", "Yes <think>.", [])),
     ("qwen", "<think>\nNever closed </thi", ("Never closed </thi", "", [])),
@@ -76,6 +124,14 @@ ANSWERS = [
     *[("harmony", f"{header}<|message|>{ARGUMENTS}<|call|>", ("", "", [OSLO])) for header in ODD_HEADERS],
 ]
 MALFORMED = [
+    *[
+        (name, call.replace("weather", "unknown"))
+        for name, call in (("glm", GLM), ("gemma4", GEMMA), ("kimi", KIMI))
+    ],
+    ("glm", GLM[:-20]),
+    ("qwen-xml", XML.replace("</function>", "")),
+    ("gemma4", GEMMA.replace("}", "")),
+    ("mistral", MISTRAL[:-1]),
     ("qwen", "I write <tool_call> tags."),
     ("qwen", TAGGED[:40]),
     *[("qwen", TAGGED.replace("weather", name)) for name in ("unknown", "")],
@@ -99,7 +155,9 @@ MALFORMED = [
 def read(name, pieces, opening="free"):
     """Through the reader alone, so that a split can fall inside a marker."""
     reader = Reader(
-        {"weather", "get-time"}, [each for each in FORMATS[name].markers if each in SPECIAL], True
+        {"weather": {"city": True}, "get-time": {}},
+        [each for each in FORMATS[name].markers if each in SPECIAL],
+        True,
     )
     reading, reasoning, content = FORMATS[name].read(reader, opening), [], []
     for at, piece in enumerate(pieces, 1):
@@ -206,6 +264,16 @@ NAMED = {"type": "function", "function": {"name": "weather"}}
 STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
 JSON = {"structured_outputs": {"json": WEATHER}}
 CALLS = {"qwen": TAGGED, "llama3": LLAMA, "llama4": LLAMA, "harmony": HARMONY.removesuffix("<|call|>")}
+CALLS |= {"glm": GLM, "qwen-xml": XML, "gemma4": GEMMA, "mistral": MISTRAL, "kimi": KIMI_ALL}
+CALLS |= {"mistral-list": f"[TOOL_CALLS]{LISTED}", "phi4-mini": f"<|tool_call|>{LISTED}<|/tool_call|>"}
+THOUGHTS = {"harmony": ANALYSIS, "glm": "\n<think>Hm é.</think>\n", "kimi": "<think>Hm é.</think>"}
+THOUGHTS |= {"gemma4": "<|channel>thought\nHm é.<channel|>"}
+THOUGHTS |= dict.fromkeys(("mistral", "mistral-list"), "[THINK]Hm é.[/THINK]")
+ONLY_ARGUMENTS = {
+    "glm": "<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n",
+    "qwen-xml": "<parameter=city>\nOslo\n</parameter>\n",
+    "gemma4": 'city:<|"|>Oslo<|"|>',
+}
 CALLS["deepseek"] = f"<｜tool▁calls▁begin｜>{DEEP}<｜tool▁calls▁end｜>"
 
 
@@ -215,14 +283,17 @@ def test_what_the_grammar_allows(name):
         deltas = play(ask(name, **options), answer)
         return deltas and parts(deltas)
 
-    thought, final = (ANALYSIS, FINAL) if name == "harmony" else ("<think>\nHm é.\n</think>\n\n", "")
+    thought, final = THOUGHTS.get(name, "<think>\nHm é.\n</think>\n\n"), FINAL * (name == "harmony")
+    own = ONLY_ARGUMENTS.get(name)
+    extra = CALLS[name].replace(own, own * 2) if own else CALLS[name].replace('"Oslo"', '"Oslo", "x": 1')
     call, wrong = CALLS[name], CALLS[name].replace("city", "town")
     for choice in ("required", NAMED):
         assert result(call, tools=TOOLS, tool_choice=choice) == ("", "", [OSLO])
         assert result(thought + call, tools=TOOLS, tool_choice=choice) == ("Hm é.", "", [OSLO])
-        for bad in (final + "No.", wrong, call.replace('"Oslo"', '"Oslo", "x": 1'), thought, ""):
+        for bad in (final + "No.", wrong, extra, thought, ""):
             assert result(bad, tools=TOOLS, tool_choice=choice) is None
-    other = call.replace("weather", "get-time").replace(ARGUMENTS, "{}")
+    other = call.replace("weather", "get-time").replace(own or ARGUMENTS, "" if own else "{}")
+    assert result(other, tools=STRICT) == ("", "", [TIME])
     assert result(other, tools=TOOLS, tool_choice="required") == ("", "", [TIME])
     assert result(other, tools=TOOLS, tool_choice=NAMED) is None
 
@@ -239,6 +310,69 @@ def test_what_the_grammar_allows(name):
     assert result(wrong, tools=STRICT) is None
 
 
+@pytest.mark.parametrize("name", ONLY_ARGUMENTS)
+def test_arguments_written_one_by_one_are_held_to_their_schemas(name):
+    properties = {
+        "a": {"type": "integer", "maximum": 5},
+        "b": {"$ref": "#/$defs/b"},
+        "c": {"enum": ["x", "y"]},
+    }
+    properties |= {"d": {"type": "string", "maxLength": 2}}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": ["c"],
+        "$defs": {"b": {"type": "array"}},
+    }
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    for arguments in (
+        {"c": "x"},
+        {"a": 5, "c": "y", "d": "12"},
+        {"b": [1, "z"], "c": "x"},
+        {"a": 6, "c": "x"},
+        {"a": 1},
+        {"c": "z"},
+        {"c": "x", "d": "123"},
+        {},
+    ):
+        deltas = play(ask(name, tools=tools, tool_choice="required"), FORMATS[name].write([("f", arguments)]))
+        valid = jsonschema.Draft202012Validator(schema).is_valid(arguments)
+        assert (deltas and parts(deltas)[2]) == ([("f", arguments)] if valid else None)
+    with pytest.raises(tm.Error, match="lists its `properties`"):
+        ask(name, tools=[{"name": "f", "parameters": {"anyOf": [schema]}}], tool_choice="required")
+
+
+def test_templates_get_calls_and_results_in_the_shapes_that_they_take():
+    def shown(name, template):
+        calls = [
+            {"id": id, "function": {"name": "weather", "arguments": ARGUMENTS}} for id in ("call_1", "call_2")
+        ]
+        results = [{"role": "tool", "tool_call_id": id, "content": id} for id in ("call_2", "call_1")]
+        messages = [
+            *HI,
+            {"role": "assistant", "tool_calls": calls},
+            *results,
+            {"role": "assistant", "content": "So."},
+        ]
+        return json.loads(
+            engine(name).frontend.render(messages, tools=TOOLS, chat_template=template)["prompt"]
+        )[0]
+
+    everything = "{{ [messages, tools] | tojson }}"
+    for name, pattern in (("mistral", r"[a-z0-9]{9}"), ("kimi", r"functions\.weather:[01]")):
+        _, turn, *results, _ = shown(name, everything)
+        ids = [call["id"] for call in turn["tool_calls"]]
+        assert len(set(ids)) == 2 and all(re.fullmatch(pattern, id) for id in ids)
+        assert [(each["tool_call_id"], each["content"]) for each in results] == [
+            (ids[0], "call_1"),
+            (ids[1], "call_2"),
+        ]
+    _, turn = shown("gemma4", everything)
+    assert turn["tool_responses"] == [{"name": "weather", "response": id} for id in ("call_1", "call_2")]
+    assert turn["content"] == "So."
+    assert json.loads(shown("phi4-mini", everything)[0]["tools"]) == [tool["function"] for tool in TOOLS]
+
+
 def test_parallel_calls_under_a_grammar():
     two = f"{TAGGED}\n{TAGGED_TIME}"
     assert parts(play(ask(tools=TOOLS, tool_choice="required"), two))[2] == [OSLO, TIME]
@@ -247,9 +381,9 @@ def test_parallel_calls_under_a_grammar():
     assert play(ask(tools=STRICT), f"Wait.\n{two}".replace("city", "town")) is None
 
 
-@pytest.mark.parametrize("name", ["auto", "llama3", "deepseek", "harmony"])
+@pytest.mark.parametrize("name", ["auto", "llama3", "deepseek", "harmony", "glm", "qwen-xml", "gemma4"])
 def test_a_random_model_makes_the_call_that_it_must(name):
-    no_thinking = dict.fromkeys([*tokens_of("<think>"), ord("a")], -50)
+    no_thinking = dict.fromkeys([*tokens_of("<think><|channel>"), ord("a")], -50)
     params = tm.SamplingParams(n=4, seed=0, max_tokens=300, logit_bias=no_thinking)
     outputs = engine(name).chat(HI, params, TOOLS, tool_choice=NAMED)[0].outputs
     deltas = list(engine(name).stream(HI, params, tools=TOOLS, tool_choice=NAMED))

@@ -130,7 +130,7 @@ class Chat:
         begin, end, _ = markup.thinking
         if begun is not None:
             return "thinking" if begun.lstrip().startswith(begin) and end not in begun else "answer"
-        if prompt.rstrip().endswith(begin):
+        if prompt.rstrip().endswith(begin.rstrip()):
             return "thinking"
         thinks = self._format_name or end in template or self._tokenizer.special_id(end) is not None
         return "free" if markup.answer or (thinks and not prompt.rstrip().endswith(end)) else "answer"

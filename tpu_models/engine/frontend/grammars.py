@@ -29,11 +29,13 @@ MASK_SECONDS = 0.005
 BURST_SECONDS = 1.0
 """The masks of a Lark grammar may take `MASK_SECONDS` of CPU time each, and this much more in a row."""
 
+ANY_TEXT = r"/(?s:.*)/"
+
 _END = "<|end of the grammar|>"
 _OWN_GRAMMAR = '{"name": "own", '
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 # The lexer never backs up, so a literal is cut where JSON that begins alike is cut.
-_PIECES = re.compile(r'(<[^<>]+>|"[^"]*"|[{:,])')
+_PIECES = re.compile(r'(<[^<>]+>|\[/?[A-Z_]+\]|"[^"]*"|[{:,])')
 # Room to indent, and none to pad for ever.
 _JSON_STYLE = {"x-guidance": {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}}
 
@@ -68,6 +70,18 @@ class Grammar:
         lazy = "[lazy]" * (self._special(marker) is None)
         return self.rule(f"{pattern} {self.literal(marker)}", options=lazy)
 
+    def unconstrained(self, markers: Sequence[str], end: str) -> str:
+        """Any text with any of these markers in it, up to and with `end`."""
+        others = [self.literal(each) for each in markers if each != end and self._special(each) is not None]
+        inner = f"({ANY_TEXT} ({' | '.join(others)}))*" if others and self._special(end) is not None else ""
+        return f"{inner} {self.through(ANY_TEXT, end)}"
+
+    def choice(self, choices: Any) -> str:
+        listed = isinstance(choices, list | tuple) and 0 < len(choices) <= MAX_CHOICES
+        if not listed or not all(isinstance(choice, str) and choice for choice in choices):
+            raise ConfigError(f"`choice` takes a list of 1 to {MAX_CHOICES} strings, none of them empty.")
+        return self.rule(" | ".join(map(self._counted, choices)), "CHOICE")
+
     def schema(self, schema: Any) -> str:
         schema = checked_schema(schema)
         self._counted(schema)
@@ -86,11 +100,8 @@ class Grammar:
         if form.grammar is not None:
             self._nested.append({"name": "own", "lark_grammar": _checked_pattern("grammar", form.grammar)})
             return "@own"
-        if (choices := form.choice) is not None:
-            listed = isinstance(choices, list | tuple) and 0 < len(choices) <= MAX_CHOICES
-            if not listed or not all(isinstance(choice, str) and choice for choice in choices):
-                raise ConfigError(f"`choice` takes a list of 1 to {MAX_CHOICES} strings, none of them empty.")
-            return self.rule(" | ".join(map(self._counted, choices)), "CHOICE")
+        if form.choice is not None:
+            return self.choice(form.choice)
         return self.schema({"type": "object"} if form.json_object else form.json)
 
     def _counted(self, value: Any) -> str:

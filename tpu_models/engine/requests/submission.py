@@ -22,8 +22,8 @@ class Markup:
 
     format: str
     opening: Opening
-    tools: Sequence[str]
-    """The names that may be called."""
+    tools: Mapping[str, Mapping[str, bool]]
+    """The tools that may be called, each with its parameters that may be strings: True for plain text."""
     parallel_calls: bool
 
 

@@ -3,10 +3,13 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
+from tpu_models.engine.frontend.grammars import Grammar
 from tpu_models.engine.frontend.replies.reader import Calls, Reader, Reading
 from tpu_models.engine.requests.submission import Opening
+from weight_mapping.errors import InputError
 
 Message = dict[str, Any]
 
@@ -24,14 +27,17 @@ class Format(ABC):
     answer = ""
     """What comes before the content."""
 
-    # Calls are written as: opener, the framed arguments of each with the separator between them, closer.
+    # Calls are written as: opener, lead-in, each one's framed arguments with the separator between, closer.
     opener = ""
+    lead_in = ""
     separator = ""
     closer = ""
     frame: tuple[str, str]
     """What stands before and after the arguments, with `NAME` for the tool's."""
     bare = False
     """Whether calls may begin without the opener."""
+    padded = False
+    """Whether line breaks may come before the thinking and before the answer."""
     parallel = True
     """Whether a turn can make several calls."""
     serial_history = False
@@ -56,9 +62,17 @@ class Format(ABC):
     def around(self, name: str) -> tuple[str, str]:
         return self.frame[0].replace("NAME", name), self.frame[1]
 
-    def write(self, calls: list[tuple[str, str]]) -> str:
-        framed = self.separator.join(arguments.join(self.around(name)) for name, arguments in calls)
-        return ("" if self.bare else self.opener) + framed + self.closer
+    def spelled(self, arguments: Any) -> str:
+        """A call's arguments as they stand in its frame."""
+        return as_json(arguments)
+
+    def write(self, calls: Calls) -> str:
+        framed = (self.spelled(arguments).join(self.around(name)) for name, arguments in calls)
+        return ("" if self.bare else self.opener) + self.lead_in + self.separator.join(framed) + self.closer
+
+    def call_rule(self, grammar: Grammar, name: str, schema: Mapping[str, Any]) -> str:
+        """The Lark for one framed call whose arguments fit the schema."""
+        return f" {grammar.schema(schema)} ".join(map(grammar.literal, self.around(name)))
 
     def adapt(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
         """A conversation and its tools as this family's templates take them."""
@@ -94,11 +108,11 @@ class DeepSeek(Format):
     separator = "\n"
     closer = _tag("tool calls end")
     frame = (f"{begin}function{middle}NAME\n```json\n", f"\n```{end}")
-    signs = (opener,)
-    markers = ("<think>", "</think>", opener, begin, middle, end, closer)
+    signs: tuple[str, ...] = (opener,)
+    markers: tuple[str, ...] = ("<think>", "</think>", opener, begin, middle, end, closer)
 
     # V3.1 writes the name before the middle tag, and no fence.
-    _head = re.compile(rf"{begin}(?:function{middle}(\S+)\s+```(?:json)?|([^\s<]+){middle})")
+    head = re.compile(rf"{begin}(?:function{middle}(\S+)\s+```(?:json)?|([^\s<]+){middle})")
 
     def read_calls(self, reader: Reader) -> Reading[None]:
         while found := (yield from reader.pour(reader.content, self.opener, self.begin)):
@@ -119,8 +133,15 @@ class DeepSeek(Format):
 
     def _decode(self, text: str) -> Calls:
         text = text.removeprefix(self.opener).lstrip().removesuffix(self.end).rstrip().removesuffix("```")
-        head = self._head.match(text)
-        return [(head[1] or head[2], text[head.end() :])] if head else []
+        head = self.head.match(text)
+        return [(next(filter(None, head.groups())), text[head.end() :])] if head else []
+
+
+def as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"Tools and their arguments must be JSON: {error}") from None
 
 
 def json_calls(text: str) -> Calls:
@@ -129,7 +150,7 @@ def json_calls(text: str) -> Calls:
     calls = []
     for call in value if isinstance(value, list) else [value]:
         name = call["name"]
-        key, *others = call.keys() - {"name", "type"} or {"arguments"}
+        key, *others = call.keys() - {"name", "type", "id"} or {"arguments"}
         if others or key not in ("arguments", "parameters"):
             return []
         calls.append((name, call.get(key, {})))

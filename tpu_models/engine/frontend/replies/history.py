@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tpu_models.engine.frontend.prompts import text_of
-from tpu_models.engine.frontend.replies.formats import Format, Message
+from tpu_models.engine.frontend.replies.formats import Format, Message, as_json
 from weight_mapping.errors import InputError
 
 _TEACHING = """You can call these tools:
@@ -47,7 +47,7 @@ def folded(messages: list[Message], markup: Format) -> Iterator[Message]:
     """For a template that knows no tools: calls as the assistant's text, and results as the user's."""
     for message, results in _turns(messages):
         if calls := [call["function"] for call in message.pop("tool_calls", ())]:
-            written = markup.write([(call["name"], _json(call["arguments"])) for call in calls])
+            written = markup.write([(call["name"], call["arguments"]) for call in calls])
             message["content"] = _joined(message["content"], written, "\n")
         yield message
         if results:
@@ -58,8 +58,8 @@ def folded(messages: list[Message], markup: Format) -> Iterator[Message]:
 def taught(messages: list[Message], tools: list[Any], markup: Format) -> list[Message]:
     """For a template that ignores `tools`: the system message describes them."""
     lesson = _TEACHING.format(
-        tools="\n".join(_json(tool.get("function", tool)) for tool in tools),
-        example=markup.write([("tool_name", '{"argument": "value"}')]),
+        tools="\n".join(as_json(tool.get("function", tool)) for tool in tools),
+        example=markup.write([("tool_name", {"argument": "value"})]),
     )
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": lesson}, *messages]
@@ -110,10 +110,3 @@ def _joined(content: Any, text: str, gap: str) -> Any:
     if isinstance(content, str):
         return content + gap + text if content else text
     return [*content, {"type": "text", "text": gap + text}]
-
-
-def _json(value: Any) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"Tools and their arguments must be JSON: {error}") from None

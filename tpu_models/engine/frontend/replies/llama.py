@@ -24,9 +24,7 @@ class Llama3(Format):
         while True:
             yield from reader.space()
             if (yield from reader.take("{", "[")):
-                depth = 1
-                while depth and (found := (yield from reader.code(*"{[]}", quotes="\"'"))):
-                    depth += 1 if found in "{[" else -1
+                yield from reader.brackets(quotes="\"'")
                 if reader.call(_decode):
                     yield from reader.space()
                     if (yield from reader.take(";", ",")):

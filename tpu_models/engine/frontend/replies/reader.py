@@ -8,7 +8,7 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Mapping
 from typing import Any, TypeVar
 
 from tpu_models.engine.requests.outputs import ToolCall
@@ -48,12 +48,14 @@ class Reader:
     """Text that has been read is held until the parser pours it into a field, makes calls of it, or drops it.
 
     Args:
-        tools: The names that may be called.
+        tools: As in `Markup`.
         hidden: The markers that the completion's own text does not show. They reach no field either.
         parallel: Whether calls after the first count.
     """
 
-    def __init__(self, tools: Collection[str], hidden: Collection[str], parallel: bool) -> None:
+    def __init__(
+        self, tools: Mapping[str, Mapping[str, bool]], hidden: Collection[str], parallel: bool
+    ) -> None:
         self.tools = tools
         self._hidden = tuple(hidden)
         self._parallel = parallel
@@ -125,6 +127,12 @@ class Reader:
             while (yield from self.until(found, "\\\\", "\\" + found)) not in (found, ""):
                 pass
         return found
+
+    def brackets(self, quotes: str = '"') -> Reading[None]:
+        """Read through the bracket that closes the one just read."""
+        depth = 1
+        while depth and (found := (yield from self.code(*"{[]}", quotes=quotes))):
+            depth += 1 if found in "{[" else -1
 
     def call(self, decode: Callable[[str], Calls]) -> bool:
         """Make calls of the held text. Unless they are all well formed, it is content."""

@@ -2,12 +2,21 @@
 
 from tpu_models.engine.frontend.replies.formats import DeepSeek, Format, Qwen
 from tpu_models.engine.frontend.replies.harmony import Harmony
+from tpu_models.engine.frontend.replies.key_values import Gemma4, Glm, QwenXml
+from tpu_models.engine.frontend.replies.lists import Kimi, Mistral, MistralList, Phi4Mini
 from tpu_models.engine.frontend.replies.llama import Llama3, Llama4
 from weight_mapping.errors import ConfigError
 
 FORMATS: dict[str, Format] = {
     "harmony": Harmony(),
     "deepseek": DeepSeek(),
+    "kimi": Kimi(),
+    "glm": Glm(),
+    "qwen-xml": QwenXml(),
+    "gemma4": Gemma4(),
+    "mistral": Mistral(),
+    "mistral-list": MistralList(),
+    "phi4-mini": Phi4Mini(),
     "qwen": Qwen(),
     "llama4": Llama4(),
     "llama3": Llama3(),

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tpu_models.engine.frontend.grammars import Compiler, Grammar
+from tpu_models.engine.frontend.grammars import ANY_TEXT, Compiler, Grammar
 from tpu_models.engine.frontend.replies.formats import Format, Opening
 from tpu_models.engine.frontend.replies.registry import FORMATS
 from tpu_models.engine.frontend.replies.tools import Tools
 from tpu_models.engine.requests.params import StructuredOutputsParams
 from tpu_models.engine.requests.submission import Markup
 
-_TEXT = r"/(?s:.*)/"
 _NO_CALL = r"/[^{\[\s](?s:.*)/"
 
 
@@ -29,7 +28,7 @@ class Reply:
     def markup(self) -> Markup | None:
         if self.format_name is None:
             return None
-        return Markup(self.format_name, self.opening, tuple(self.tools.functions), self.tools.parallel)
+        return Markup(self.format_name, self.opening, self.tools.string_parameters(), self.tools.parallel)
 
     def grammar(self, form: StructuredOutputsParams | None, compiler: Compiler) -> str | None:
         """The source of a grammar that has compiled, or None if the answer is free."""
@@ -53,18 +52,21 @@ class Reply:
             calls = self._calls(grammar)
             options.append(f"{literal(markup.opener)}{'?' * markup.bare} {calls}")
         if not self.tools.required:
-            text = _NO_CALL if markup.bare else _TEXT
+            text = _NO_CALL if markup.bare else ANY_TEXT
             head = "" if self.continued else literal(markup.answer)
             options.append(f"{head} {grammar.form(form) if form else text}")
             if not form and markup.opener:
                 options.append(f"{grammar.through(text, markup.opener)} {calls}")
-        answer = grammar.rule(" | ".join(options))
+        padding = r"/\n{1,2}/?" * markup.padded
+        answer = f"{padding} {grammar.rule(' | '.join(options))}"
         if self.opening == "answer":
             return answer
         begin, end, gap = markup.thinking
-        thought = f"{grammar.through(_TEXT, end)} {literal(gap)}"
+        thought = f"{grammar.through(ANY_TEXT, end)} {literal(gap * (not markup.padded))}"
         return (
-            f"{thought} {answer}" if self.opening == "thinking" else f"({literal(begin)} {thought})? {answer}"
+            f"{thought} {answer}"
+            if self.opening == "thinking"
+            else f"({padding} {literal(begin)} {thought})? {answer}"
         )
 
     def _calls(self, grammar: Grammar) -> str:
@@ -72,13 +74,10 @@ class Reply:
         tools = self.tools
         literal = grammar.literal
         call = grammar.rule(
-            " | ".join(
-                f" {grammar.schema(tools.schema(name))} ".join(map(literal, markup.around(name)))
-                for name in tools.functions
-            )
+            " | ".join(markup.call_rule(grammar, name, tools.schema(name)) for name in tools.functions)
         )
         more = f"({literal(markup.separator)} {call})*" if tools.parallel and markup.parallel else ""
-        return grammar.rule(f"{call} {more} {literal(markup.closer)}")
+        return grammar.rule(f"{literal(markup.lead_in)} {call} {more} {literal(markup.closer)}")
 
 
 PLAIN = Reply()

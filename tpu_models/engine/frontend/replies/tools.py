@@ -8,7 +8,17 @@ from typing import Any
 from tpu_models.engine.frontend.schemas import checked_schema
 from weight_mapping.errors import InputError
 
-_SIMPLE = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
+SIMPLE_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "title",
+    "description",
+    "$defs",
+    "definitions",
+    "$schema",
+}
+_TEXT_KEYWORDS = {"type", "enum", "minLength", "maxLength", "title", "description", "default", "examples"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,17 @@ class Tools:
     def enforced(self) -> bool:
         return self.required or any(function.get("strict") for function in self.functions.values())
 
+    def string_parameters(self) -> dict[str, dict[str, bool]]:
+        """For `Markup.tools`."""
+        found: dict[str, dict[str, bool]] = {name: {} for name in self.functions}
+        for name, function in self.functions.items():
+            match function:
+                case {"parameters": {"properties": {**properties}}}:
+                    found[name] = {
+                        str(key): is_plain_string(x) for key, x in properties.items() if _is_string_or_null(x)
+                    }
+        return found
+
     def schema(self, name: str) -> dict[str, Any]:
         """What the grammar holds a call's arguments to."""
         function = self.functions[name]
@@ -68,9 +89,31 @@ class Tools:
             raise InputError(f"The `parameters` of the tool `{name}` must have the type `object`.")
         # A schema allows arguments that it does not list, and a function does not.
         match {"required": []} | schema:
-            case {"properties": {**listed}, "required": [*needed]} if schema.keys() <= _SIMPLE:
+            case {"properties": {**listed}, "required": [*needed]} if schema.keys() <= SIMPLE_KEYWORDS:
                 schema["additionalProperties"] = not all(str(each) in listed for each in needed)
         return schema
+
+
+def is_plain_string(schema: Any) -> bool:
+    """Whether a value can be written without quotes or escapes, and still be held to its schema."""
+    if not isinstance(schema, Mapping) or not schema.keys() <= _TEXT_KEYWORDS:
+        return False
+    lengths = [schema[key] for key in ("minLength", "maxLength") if key in schema]
+    if "enum" not in schema:
+        return schema.get("type") == "string" and all(type(length) is int for length in lengths)
+    options = schema["enum"] if isinstance(schema["enum"], list | tuple) else ()
+    return not lengths and bool(options) and all(isinstance(option, str) and option for option in options)
+
+
+def _is_string_or_null(schema: Any) -> bool:
+    match schema:
+        case {"anyOf": [*options]}:
+            return all(map(_is_string_or_null, options))
+        case {"type": [*types]}:
+            return all(each in ("string", "null") for each in types)
+        case {"type": "string" | "null"}:
+            return True
+    return is_plain_string(schema)
 
 
 def _described(tool: Any) -> Mapping[str, Any]:
