@@ -46,9 +46,12 @@ def plan(source: str, tpu: str, programs: list[str], saved: Path | None) -> dict
 
 
 def failures(found: dict, config: dict) -> list[str]:
-    programs, decode = found["compiled"].values(), found["compiled"]["decode"]
-    layers, kernels = config["num_hidden_layers"], " ".join(decode["kernels"])
-    sparse, chips = "num_experts_per_tok" in config, found["chips"]
+    programs = found["compiled"].values()
+    decode = found["compiled"]["decode"]
+    layers = config["num_hidden_layers"]
+    kernels = " ".join(decode["kernels"])
+    sparse = "num_experts_per_tok" in config
+    chips = found["chips"]
     devices = found["mesh"]["data"] * found["mesh"]["expert"] * found["mesh"]["model"] // chips
     properties = {
         "kernels": ("RPA" in kernels or "mla" in kernels.lower()) and ("gmm" in kernels) == sparse,
@@ -63,7 +66,8 @@ def failures(found: dict, config: dict) -> list[str]:
 
 
 def cells(found: dict) -> list[str]:
-    programs, decode = found["compiled"].values(), found["compiled"]["decode"]
+    programs = found["compiled"].values()
+    decode = found["compiled"]["decode"]
     kernels = " ".join(decode["kernels"]).lower()
     return [
         ", ".join(f"{axis} {size}" for axis, size in found["mesh"].items() if size > 1) or "one chip",
@@ -87,7 +91,8 @@ def main() -> None:
     )
     parser.add_argument("--prefill", action="store_true", help="compile the largest step too")
     parser.add_argument("only", nargs="*", help="words that select rows, such as Qwen or tpu7x")
-    arguments, failed = parser.parse_args(), False
+    arguments = parser.parse_args()
+    failed = False
     print(f"| {' | '.join(HEADER)} |\n|{' --- |' * len(HEADER)}")
     for model, tpu in ROWS:
         if arguments.only and not any(word in f"{model} {tpu}" for word in arguments.only):

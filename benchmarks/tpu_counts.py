@@ -25,8 +25,10 @@ from tpu_models.planning.deployment import Deployment, abstract_mesh
 
 
 def deploy(source: str, tpu: str, **settings: Any) -> Deployment:
-    target, model = slices.find(tpu), tm.load(source, weights="abstract")
-    mesh, backend = abstract_mesh(model, target), TpuBackend(chip=target.chip)
+    target = slices.find(tpu)
+    model = tm.load(source, weights="abstract")
+    mesh = abstract_mesh(model, target)
+    backend = TpuBackend(chip=target.chip)
     return Deployment.of(model, target, mesh, backend, Settings.of(**settings)).fitted()
 
 
@@ -64,12 +66,12 @@ def latent_prefill(source: str, tpu: str) -> None:
     absorbing = replace(
         deployment, backend=deployment.backend.adjusted(failed=frozenset([Kernel.LATENT_PREFILL]))
     )
-    absorbed, own = (
-        call_of(traced(absorbing, 2048), "MLAm"),
-        call_of(traced(deployment, 2048), "latent_prefill"),
-    )
+    absorbed = call_of(traced(absorbing, 2048), "MLAm")
+    own = call_of(traced(deployment, 2048), "latent_prefill")
     queries, keys = (int(absorbed.params["metadata"][f"block.{name}"]) for name in ("bq_sz", "bkv_sz"))
-    heads, size, costs = own.outvars[0].aval.shape[0], deployment.settings.block_size, products(own)
+    heads = own.outvars[0].aval.shape[0]
+    size = deployment.settings.block_size
+    costs = products(own)
 
     def tiles(context: int, queries: int, keys: int) -> int:
         return sum(-(-end // keys) for end in range(context - 2048 + queries, context + 1, queries))
@@ -98,7 +100,8 @@ def expert_traffic(source: str, tpu: str) -> None:
 
 def start_up(source: str, tpu: str) -> None:
     """What a start with a full compilation cache still does for each bucket, and the import of tokamax."""
-    deployment, start = deploy(source, tpu), time.monotonic()
+    deployment = deploy(source, tpu)
+    start = time.monotonic()
     buckets = Buckets.of(deployment.settings, deployment.backend).tokens
     for tokens in buckets:
         traced(deployment, tokens)

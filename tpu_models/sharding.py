@@ -45,7 +45,8 @@ def make_mesh(mesh: Mesh | Sizes | None, devices: Sequence[Any] | None = None) -
         check_sizes(mesh.shape)
         # `jax.make_mesh` gives explicit axes; the models leave intermediate shardings to the compiler.
         return Mesh(mesh.devices, mesh.axis_names)
-    sizes, devices = list(check_sizes(mesh).values()), devices or jax.devices()
+    sizes = list(check_sizes(mesh).values())
+    devices = devices or jax.devices()
     if math.prod(sizes) > len(devices):
         raise ConfigError(f"The mesh {dict(mesh)} needs {math.prod(sizes)} devices; JAX sees {len(devices)}.")
     if math.prod(sizes) == len(devices) and devices[0].platform == "tpu":
@@ -88,7 +89,8 @@ def partition(sizes: Sizes, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
 
 def part_partitions(sizes: Sizes, axes: Axes, weight: Any) -> list[PartitionSpec]:
     """One for each array of a weight. Scales follow their codes, wherever the mesh divides them too."""
-    whole, parts = splits(sizes, axes, weight.shape), jax.tree.leaves(weight)
+    whole = splits(sizes, axes, weight.shape)
+    parts = jax.tree.leaves(weight)
     orders = getattr(weight, "part_axes", None) or [range(len(whole))] * len(parts)
 
     def follow(axis: int | None, size: int) -> Split | None:

@@ -32,7 +32,10 @@ def joined(wholes, spans, rows):
 
 
 def check_steps(backend, spec, dtype, pages_dtype, atol):
-    rng, stores, latent, rows = np.random.default_rng(0), spec.stores, isinstance(spec.stores, Latent), 384
+    rng = np.random.default_rng(0)
+    stores = spec.stores
+    latent = isinstance(spec.stores, Latent)
+    rows = 384
     sequences = [
         [
             (rng.normal(size=(384, n, stores.dim)) / 2).astype(jnp.dtype(dtype)).astype("f")
@@ -82,9 +85,12 @@ def test_paged_attention_on_fp8_pages(real, spec):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_every_row_keeps_its_slot_and_sees_its_own_chunk(seed):
-    rng, chunk, size = np.random.default_rng(seed), 8, 4
+    rng = np.random.default_rng(seed)
+    chunk = 8
+    size = 4
     counts = np.append(rng.choice([1, 1, 2, 8, 19], 4), 0)
-    lengths, starts = (counts + rng.integers(0, 20, 5)) * (counts > 0), np.cumsum([0, *counts])
+    lengths = (counts + rng.integers(0, 20, 5)) * (counts > 0)
+    starts = np.cumsum([0, *counts])
     table = 1 + rng.permutation(50).reshape(5, 10)
 
     def seen(batch, reach):
@@ -143,10 +149,13 @@ def test_a_latent_page_table_too_large_for_scalar_memory_goes_in_parts(real, mon
 )
 def test_expanded_latents_equal_plain_attention(real, steps):
     """Long runs beside short ones, after a cached prefix, and before steps that read what they wrote."""
-    rng, spec, backend = np.random.default_rng(0), CacheSpec(Latent(144, 128), Full()), backend_for(real)
+    rng = np.random.default_rng(0)
+    spec = CacheSpec(Latent(144, 128), Full())
+    backend = backend_for(real)
     dtype, atol = ("bfloat16", 0.03) if real else ("float32", 2e-5)
     keys, values = (rng.normal(size=(HEADS, *sides)) / 16 for sides in ((32, 128), (128, 64)))
-    queries, latents = rng.normal(size=(4, 641, HEADS, 48)), rng.normal(size=(4, 641, 1, 144))
+    queries = rng.normal(size=(4, 641, HEADS, 48))
+    latents = rng.normal(size=(4, 641, 1, 144))
     expected = []
     for q, latent, length in zip(queries, latents[:, :, 0], np.sum(steps, axis=0), strict=True):
         k = np.concatenate(
@@ -154,9 +163,11 @@ def test_expanded_latents_equal_plain_attention(real, steps):
         )
         v = np.einsum("tl,nlv->tnv", latent[:, :128], values)
         expected.append(plain_attention(q[:length], k[:length], v[:length], Full(), np.full(HEADS, -np.inf)))
-    up, table = UpWeights(jnp.asarray(keys, dtype), jnp.asarray(values, dtype)), 1 + rng.permutation(24)
+    up = UpWeights(jnp.asarray(keys, dtype), jnp.asarray(values, dtype))
+    table = 1 + rng.permutation(24)
     pages = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), backend.pages(spec, 25, 128, dtype))
-    attend, done = jax.jit(partial(backend.attend_expanded, spec=spec, scale=0.3)), np.zeros(4, int)
+    attend = jax.jit(partial(backend.attend_expanded, spec=spec, scale=0.3))
+    done = np.zeros(4, int)
     for counts in steps:
         spans = [slice(start, start + count) for start, count in zip(done, counts, strict=True)]
         done += counts
@@ -172,13 +183,16 @@ def test_expanded_latents_equal_plain_attention(real, steps):
 )
 @pytest.mark.parametrize("reach", [Sliding(50), Chunked(60)], ids=str)
 def test_flash_attention_and_its_gradients_equal_the_dense_reference(reach, real):
-    rng, length, index = np.random.default_rng(0), 200, np.arange(200)
+    rng = np.random.default_rng(0)
+    length = 200
+    index = np.arange(200)
     q, k, v, dy = (
         rng.normal(size=(2, length, n, size)).astype("f") for n, size in ((4, 64), (2, 64), (2, 32), (4, 32))
     )
     live = np.stack([index < 190, index >= 7])
     pass_ = DensePass.of((2, length), live, segment_ids=np.stack([index >= 83, index >= 7]))
-    dy, sinks = dy * live[..., None, None], rng.normal(size=4).astype("f")
+    dy = dy * live[..., None, None]
+    sinks = rng.normal(size=4).astype("f")
 
     def flash(q, k, v, sinks):
         q, k, v = (x.astype(jnp.bfloat16 if real else jnp.float32) for x in (q, k, v))

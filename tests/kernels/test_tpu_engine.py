@@ -62,11 +62,9 @@ def test_expanded_prefill_in_an_engine_equals_the_dense_pass(mesh, references, t
     config = json.loads((recorded("deepseek")[0] / "config.json").read_text())
     changes = {"qk_rope_head_dim": 16, "head_dim": 16, "v_head_dim": 32, "max_position_embeddings": 1024}
     (tmp_path / "config.json").write_text(json.dumps(config | changes | {"initializer_range": 0.12}))
-    model, traced, attend = (
-        tm.load(tmp_path, weights="random", dtype="float32", mesh=mesh),
-        [],
-        expanded.attend,
-    )
+    model = tm.load(tmp_path, weights="random", dtype="float32", mesh=mesh)
+    traced = []
+    attend = expanded.attend
     sizes = {"block_size": 128, "num_blocks": 24, "max_num_seqs": 4, "max_num_batched_tokens": 512}
     engine = tm.LLM(model, **sizes)
     monkeypatch.setattr(expanded, "attend", lambda *args, **more: traced.append(1) or attend(*args, **more))

@@ -38,10 +38,12 @@ def checked(function, *arguments, chip=CHIPS["v6e"], sizes=None):
 def attention(spec, heads, tokens, sequences, context, size=256, dtypes=("bfloat16",) * 2, **where):
     mesh = where.get("chip", CHIPS["v6e"]).abstract_mesh(where.get("sizes", {}))
     backend = across(TpuBackend(chip=where.get("chip", CHIPS["v6e"])), mesh if mesh.shape else None)
-    ranks, latent = sharding.attention_ranks(mesh), isinstance(spec.stores, Latent)
+    ranks = sharding.attention_ranks(mesh)
+    latent = isinstance(spec.stores, Latent)
     q, k = (Like((ranks * tokens, n, spec.stores.dim), dtypes[0]) for n in (heads, spec.stores.heads))
     shapes = [(ranks * (sequences + 1),), (ranks * sequences,), (ranks * sequences, -(-context // size))]
-    batch, pages = Ragged(*(Like(x, "int32") for x in shapes)), backend.pages(spec, 9, size, dtypes[1])
+    batch = Ragged(*(Like(x, "int32") for x in shapes))
+    pages = backend.pages(spec, 9, size, dtypes[1])
 
     def attend(q, k, pages, batch, sinks):
         return backend.attend(q, k, None if latent else k, pages, batch, spec=spec, scale=0.1, sinks_N=sinks)
@@ -123,7 +125,8 @@ def test_any_attention_lowers_or_falls_back_with_a_notice(seed, caplog):
 def test_any_weight_lowers_or_falls_back_with_a_notice(seed, caplog):
     notice.cache_clear()
     choose = random.Random(seed).choice
-    chip, dtype = choose(WITH_KERNELS), choose(["bfloat16", "bfloat16", "float32", "float16"])
+    chip = choose(WITH_KERNELS)
+    dtype = choose(["bfloat16", "bfloat16", "float32", "float16"])
     codes = choose([None, "int8", "int4", "uint4", "float8_e4m3fn", "float4_e2m1fn"])
     inputs, outputs = (choose([96, 576, 768, 2880, 7168, 18944, 29568]) for _ in range(2))
     stacked = codes is None or choose([True, False])
@@ -134,7 +137,8 @@ def test_any_weight_lowers_or_falls_back_with_a_notice(seed, caplog):
         zero_point = Like(groups, codes) if "int" in codes and choose([True, False, False]) else None
         weight = qwix.QArray(weight, Like(groups, "bfloat16"), zero_point)
     held = jax.eval_shape(lambda x: TpuBackend(chip=chip).arrange(x, None, (None,) * len(shape)), weight)
-    x, sizes = Like((choose([4, 100, 2048, 16384]), inputs), dtype), [Like(shape[:1], "int32"), None]
+    x = Like((choose([4, 100, 2048, 16384]), inputs), dtype)
+    sizes = [Like(shape[:1], "int32"), None]
     product = matmul.grouped_matmul if stacked else matmul.matmul
     kernels = traces.kernels(checked(product, x, held, *sizes[: 2 * stacked], chip=chip))
     native = isinstance(held, Packed) and codes == "int8" and groups[1] == 1 and not stacked
@@ -142,7 +146,8 @@ def test_any_weight_lowers_or_falls_back_with_a_notice(seed, caplog):
 
 
 def test_the_largest_tuned_tiles_reach_the_kernel_and_fit():
-    chip, spec = CHIPS["v5p"], CacheSpec(KV(8, 128), Full())
+    chip = CHIPS["v5p"]
+    spec = CacheSpec(KV(8, 128), Full())
     shapes = [AttentionShape(spec, 32, 256, "bfloat16", decode) for decode in (True, False)]
     largest = [(repr(x), tuple(max(TpuBackend(chip=chip).tile_choices(x), key=np.prod))) for x in shapes]
     backend = TpuBackend(chip=chip, tuned=tuple(largest))

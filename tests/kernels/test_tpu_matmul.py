@@ -19,7 +19,8 @@ from tpu_models.kernels.xla import XlaBackend
 
 def quantized(shape, codes, group, zero_point=False):
     """A weight with groups along axis 1, and its values."""
-    rng, groups = np.random.default_rng(0), (shape[0], shape[1] // group, *shape[2:])
+    rng = np.random.default_rng(0)
+    groups = (shape[0], shape[1] // group, *shape[2:])
     parts = [(rng.random(size) * 12 - 6).astype("f").astype(codes) for size in (shape, groups)]
     scale = rng.uniform(-0.02, 0.02, groups).astype(jnp.bfloat16)
     values = (parts[0].astype("f") - zero_point * np.repeat(parts[1].astype("f"), group, 1)) * np.repeat(
@@ -53,7 +54,8 @@ def test_a_quantized_matrix(codes, group, zero_point, rounded, kernel, real):
 @pytest.mark.parametrize(("codes", "group"), [(None, 256), (INT8, 256), (FP8, 128), (INT4, 128), (FP4, 32)])
 def test_stacked_experts(codes, group, real):
     weight, values = quantized((4, 256, 128), codes or INT8, group)
-    dtype, sizes = jnp.bfloat16 if real else jnp.float32, np.array([70, 0, 1, 9], np.int32)
+    dtype = jnp.bfloat16 if real else jnp.float32
+    sizes = np.array([70, 0, 1, 9], np.int32)
     x = np.random.default_rng(1).normal(size=(96, 256)).astype("f")
     held = backend_for(real).arrange(weight if codes else jnp.asarray(values, dtype), None, ())
     assert isinstance(held, Stack)
@@ -66,7 +68,8 @@ def test_stacked_experts(codes, group, real):
 
 def test_a_padded_embedding_looks_up_and_multiplies():
     weight = np.random.default_rng(0).normal(size=(9, 70)).astype("f")
-    held, ids = Table.of(weight), np.array([[3, 8]])
+    held = Table.of(weight)
+    ids = np.array([[3, 8]])
     np.testing.assert_array_equal(matmul.rows(held, ids, jnp.float32), weight[ids])
     np.testing.assert_allclose(matmul.matmul(weight[:2], held), weight[:2] @ weight.T, atol=1e-4)
 

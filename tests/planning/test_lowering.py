@@ -46,8 +46,10 @@ WIDE = {
 
 
 def lowered(folder, tpu, tokens, **sizes):
-    target, model = slices.find(tpu), tm.load(folder, weights="abstract", dtype="bfloat16")
-    mesh, backend = abstract_mesh(model, target), TpuBackend(chip=target.chip)
+    target = slices.find(tpu)
+    model = tm.load(folder, weights="abstract", dtype="bfloat16")
+    mesh = abstract_mesh(model, target)
+    backend = TpuBackend(chip=target.chip)
     step, _ = lower_step(Deployment.of(model, target, mesh, backend, Settings.of(**sizes)).fitted(), tokens)
     assert not step.problems
     return step

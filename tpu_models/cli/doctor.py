@@ -19,7 +19,8 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
     try:
         backends = survey.backends()
     except ConfigError as error:
-        backends, report["unavailable"] = {}, str(error)
+        backends = {}
+        report["unavailable"] = str(error)
     if not as_json:
         typer.echo("\n".join(f"{name:12}{value}" for name, value in report["machine"].items()) + "\n")
     for name, backend in backends.items():

@@ -111,7 +111,8 @@ def _describe(found: "Plan") -> str:
             ("recipe that fits here", f"--quantization {found.recipe}" if found.recipe else "none"),
         ]
     for name, step in (found.lowered or {}).items():
-        vector, scalar = readable(step.vector_memory_bytes), readable(step.scalar_memory_bytes)
+        vector = readable(step.vector_memory_bytes)
+        scalar = readable(step.scalar_memory_bytes)
         moved = [f"{each.calls} {kind} ({readable(each.bytes)})" for kind, each in step.collectives.items()]
         rows += [
             (f"{name}, {step.tokens} tokens", f"lowered in {step.seconds} s"),

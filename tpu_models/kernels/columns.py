@@ -39,7 +39,8 @@ class Columns(Packed):
         return [weight._matmul(x) for weight in weights]
 
     def _matmul(self, x: jax.Array) -> jax.Array:
-        codes, scale = self.weight.qvalue, self.weight.scale.astype(jnp.float32)
+        codes = self.weight.qvalue
+        scale = self.weight.scale.astype(jnp.float32)
         per_channel = scale.shape == (1, codes.shape[1]) and self.weight.zero_point is None
         if per_channel and codes.dtype == INT8 and self.activations == Activations("int8"):
             largest = jnp.abs(x).max(-1, keepdims=True).astype(jnp.float32)

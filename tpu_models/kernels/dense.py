@@ -42,7 +42,9 @@ def dense_attention(
 ) -> jax.Array:
     """Token t sees the live tokens from `first_BT[:, t]` to t. Memory is linear in T, gradients included."""
     batch, length, heads, size = q_BTNH.shape
-    k_BKCH, v_BKCV, index = k_BTKH.swapaxes(1, 2), v_BTKV.swapaxes(1, 2), jnp.arange(length)
+    k_BKCH = k_BTKH.swapaxes(1, 2)
+    v_BKCV = v_BTKV.swapaxes(1, 2)
+    index = jnp.arange(length)
     tiles = -(-length // _QUERY_TILE)
 
     def attend(query: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:

@@ -42,7 +42,8 @@ def _height(rows: int, groups: int) -> int:
 
 
 def _product(x: jax.Array, weight: Any, sizes: jax.Array, equation: str, width: int) -> jax.Array:
-    height, groups = _height(len(x), len(sizes)), len(sizes)
+    height = _height(len(x), len(sizes))
+    groups = len(sizes)
     padded = jnp.pad(x, ((0, height), (0, 0)))
 
     def step(result: jax.Array, group: jax.Array, start: jax.Array, owned: jax.Array) -> jax.Array:

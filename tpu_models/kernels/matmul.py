@@ -49,7 +49,8 @@ def rows(weight: Any, ids: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
     """`weight[ids]`, decoding only those rows."""
     if isinstance(weight, Packed):
         return weight.rows(ids).astype(dtype)
-    count, flat = weight.shape[0], ids.ravel()
+    count = weight.shape[0]
+    flat = ids.ravel()
 
     def take(part: jax.Array) -> jax.Array:
         index = flat // (count // len(part))

@@ -75,8 +75,11 @@ def on_each_device(
     pages: Pages = None,
 ) -> tuple[jax.Array, Pages]:
     """Runs `attend(q, k, v, sinks, batch, pages)`. Axis 0 of `q`, `k`, `v` and `batch` is the batch."""
-    heads, sizes, count = Heads(k.shape[-2], mesh.shape.get("model", 1)), mesh.shape, q.shape[-2]
-    q, (k, v) = heads.deal_queries(q), jax.tree.map(heads.deal_keys, (k, v))
+    heads = Heads(k.shape[-2], mesh.shape.get("model", 1))
+    sizes = mesh.shape
+    count = q.shape[-2]
+    q = heads.deal_queries(q)
+    k, v = jax.tree.map(heads.deal_keys, (k, v))
     sinks = None if sinks is None else heads.deal_queries(sinks[:, None])[:, 0]
     by_head = sharding.partition(sizes, ("batch", *[None] * (q.ndim - 3), "heads"), q.shape)
     by_device = sharding.partition(sizes, ("device",), (mesh.size,))

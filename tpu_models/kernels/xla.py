@@ -48,7 +48,8 @@ class Store(NamedTuple):
     def write(self, page_T: jax.Array, slot_T: jax.Array, x_TKH: jax.Array) -> "Store":
         scales = None
         if self.scale is not None:
-            limit, x_TKH = _LARGEST[self.numbers], x_TKH.astype(jnp.float32)
+            limit = _LARGEST[self.numbers]
+            x_TKH = x_TKH.astype(jnp.float32)
             largest = jnp.abs(x_TKH).max(-1)
             scale = jnp.where(largest > 0, largest / limit, 1.0)
             x_TKH = jnp.clip(x_TKH / scale[..., None], -limit, limit)
@@ -111,7 +112,8 @@ class XlaBackend(Backend):
         sinks_N: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Store, ...]]:
         starts, lengths, table = batch = Ragged(*map(jnp.asarray, batch))
-        rows, counts = jnp.arange(len(q_TNH)), jnp.diff(starts)
+        rows = jnp.arange(len(q_TNH))
+        counts = jnp.diff(starts)
         owner, positions = _locate(rows, batch)
         pages = write(k_TKH, v_TKH, pages, batch)
         attend = partial(_attend, pages=pages, spec=spec, scale=scale, sinks_N=sinks_N)
@@ -120,7 +122,8 @@ class XlaBackend(Backend):
         single = counts == 1
         decoded = attend(q_TNH[starts[:-1], None], jnp.where(single, lengths - 1, -1)[:, None], table)
         result = jnp.where((single[owner] & (rows < starts[-1]))[:, None, None], decoded[owner, 0], 0)
-        height, longer = min(_QUERY_TILE, len(q_TNH)), jnp.where(single, 0, counts)
+        height = min(_QUERY_TILE, len(q_TNH))
+        longer = jnp.where(single, 0, counts)
 
         def visit(index: jax.Array, result: jax.Array) -> jax.Array:
             sequence, offset = tile_of(index, longer, height)
@@ -169,11 +172,13 @@ def _attend(
     sinks_N: jax.Array | None,
 ) -> jax.Array:
     """Attention in float32 for queries at these positions. A query at -1 is unused."""
-    size, dtype = pages[0].data.shape[1], q_STNH.dtype
+    size = pages[0].data.shape[1]
+    dtype = q_STNH.dtype
     stride = min(max(1, _CONTEXT_BLOCK // size), table_SP.shape[1])
     q_STKGH = q_STNH.reshape(*q_STNH.shape[:2], spec.stores.heads, -1, q_STNH.shape[-1])
     first_ST = spec.reach.first(jnp.maximum(positions_ST, 0))
-    first_S, last_S = first_ST[:, :1], positions_ST.max(axis=1, keepdims=True)
+    first_S = first_ST[:, :1]
+    last_S = positions_ST.max(axis=1, keepdims=True)
 
     def block(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         peak, total, result = state
@@ -187,7 +192,8 @@ def _attend(
         seen = (context_SC[:, None] >= first_ST[..., None]) & (context_SC[:, None] <= positions_ST[..., None])
         scores = jnp.where(seen[:, None, :, None], einsum("stkgh,sckh->sktgc", q_STKGH, k) * scale, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        weights = jnp.exp(scores - new_peak)
+        decay = jnp.exp(peak - new_peak)
         result = result * decay + einsum("sktgc,sckv->sktgv", weights.astype(dtype), v)
         return new_peak, total * decay + weights.sum(-1, keepdims=True), result
 

@@ -52,15 +52,20 @@ class Absorbed(nnx.Module):
 
         abstract = isinstance(jax.tree.leaves(up)[0], jax.ShapeDtypeStruct)
         keys, values = jax.eval_shape(split, up) if abstract else split(up)
-        self.keys, self.values = PerHeadLinear(init, keys), PerHeadLinear(init, values)
+        self.keys = PerHeadLinear(init, keys)
+        self.values = PerHeadLinear(init, values)
         self.activations = up.activations
 
 
 class LatentAttention(nnx.Module):
     def __init__(self, config: LatentConfig, init: Init) -> None:
-        heads, plain, rotary = config.num_attention_heads, config.qk_nope_head_dim, config.qk_rope_head_dim
-        outer, queries = ("embed", config.hidden_size), ("heads", heads * (plain + rotary))
-        rank, bias = config.kv_lora_rank, config.attention_bias
+        heads = config.num_attention_heads
+        plain = config.qk_nope_head_dim
+        rotary = config.qk_rope_head_dim
+        outer = ("embed", config.hidden_size)
+        queries = ("heads", heads * (plain + rotary))
+        rank = config.kv_lora_rank
+        bias = config.attention_bias
         if config.q_lora_rank is None:
             self.q_proj = Linear(init, outer, queries)
         else:
@@ -73,7 +78,8 @@ class LatentAttention(nnx.Module):
             init, (None, rank), ("heads", heads * (plain + config.v_head_dim))
         )
         self.o_proj = Linear(init, ("heads", heads * config.v_head_dim), outer, bias=bias)
-        self.config, self.init = config, init
+        self.config = config
+        self.init = init
         self.cache = CacheSpec(Latent(rank + rotary, rank), Full())
         self.scale = (plain + rotary) ** -0.5
         if isinstance(config.rope, YarnRope):
@@ -82,11 +88,13 @@ class LatentAttention(nnx.Module):
     def prepare_for_serving(self) -> None:
         """An engine calls this on its own copy of the model."""
         if isinstance(self.kv_b_proj, UpProjection):
-            heads, plain = self.config.num_attention_heads, self.config.qk_nope_head_dim
+            heads = self.config.num_attention_heads
+            plain = self.config.qk_nope_head_dim
             self.kv_b_proj = Absorbed(self.init, self.kv_b_proj, heads, plain)
 
     def __call__(self, x: jax.Array, pass_: Pass) -> jax.Array:
-        config, up = self.config, self.kv_b_proj
+        config = self.config
+        up = self.kv_b_proj
         by_head = (*x.shape[:-1], config.num_attention_heads, -1)
         if config.q_lora_rank is None:
             q, kv = project(x, self.q_proj, self.kv_a_proj_with_mqa)
@@ -116,7 +124,8 @@ class LatentAttention(nnx.Module):
         if isinstance(pass_, PagedPass):
             weights = UpWeights(up.keys.weight.get_value(), up.values.weight.get_value())
             whole = _joined(q, q_rotary)
-            (pages,), (batch,) = pass_.pools, pass_.batches
+            (pages,) = pass_.pools
+            (batch,) = pass_.batches
             if pass_.backend.expands(whole, weights, pages, batch, self.cache):
                 heads, pass_.pools[0] = pass_.backend.attend_expanded(whole, k, weights, pages, batch, **how)
                 return heads

@@ -46,11 +46,14 @@ class Experts(nnx.Module):
         self, config: DecoderConfig, init: Init, count: int, width: int, *, bias: bool = False
     ) -> None:
         experts = ("expert" if width >= _WIDE else "narrow_expert", count)
-        outer, inner = ("embed", config.hidden_size), ("mlp", width)
+        outer = ("embed", config.hidden_size)
+        inner = ("mlp", width)
         self.gate_proj = GroupedLinear(init, experts, outer, inner, bias=bias)
         self.up_proj = GroupedLinear(init, experts, outer, inner, bias=bias)
         self.down_proj = GroupedLinear(init, experts, inner, outer, bias=bias)
-        self.count, self.width, self.activation = count, width, config.hidden_act
+        self.count = count
+        self.width = width
+        self.activation = config.hidden_act
 
     def prepare_for_serving(self) -> None:
         """An engine calls this on its own copy of the model."""
@@ -62,7 +65,8 @@ class Experts(nnx.Module):
         """The weighted sum over each token's experts. `chosen` and `weights` are `[..., top_k]`."""
         if live is not None:
             # Padding sorts after the last expert, where nothing computes it.
-            chosen, weights = jnp.where(live[..., None], chosen, self.count), weights * live[..., None]
+            chosen = jnp.where(live[..., None], chosen, self.count)
+            weights = weights * live[..., None]
         mesh = sharding.mesh_under(x)
         if mesh is not None and not any(map(watched, (self.gate_proj, self.up_proj, self.down_proj))):
             return _mix_on_mesh(self, x, chosen, weights, mesh)
@@ -97,16 +101,15 @@ def _mix_in_slabs(
     """`_mix` where most choices are other devices' experts. Those sort last, in slabs that are skipped."""
     order, sizes = _sort(chosen, count)
     height = min(_SLAB, -(-2 * len(order) * count // experts.count))
-    order, ends, x_TD = (
-        jnp.pad(order, (0, -len(order) % height)),
-        jnp.cumsum(sizes),
-        x.reshape(-1, x.shape[-1]),
-    )
+    order = jnp.pad(order, (0, -len(order) % height))
+    ends = jnp.cumsum(sizes)
+    x_TD = x.reshape(-1, x.shape[-1])
 
     def add(total: jax.Array, start: jax.Array) -> jax.Array:
         picked = lax.dynamic_slice_in_dim(order, start, height)
         scales = jnp.where(start + jnp.arange(height) < ends[-1], weights.ravel()[picked], 0)
-        tokens, own = picked // chosen.shape[-1], jnp.diff(jnp.clip(ends - start, 0, height), prepend=0)
+        tokens = picked // chosen.shape[-1]
+        own = jnp.diff(jnp.clip(ends - start, 0, height), prepend=0)
         return total.at[tokens].add(experts.weighted(x_TD[tokens], own, scales[:, None]))
 
     @jax.checkpoint
@@ -131,7 +134,8 @@ def _mix_by_sending(
 
     A round carries `capacity` rows between any two peers. Uneven routing takes more rounds.
     """
-    peer_count, top_k = lax.axis_size(peers), chosen.shape[-1]
+    peer_count = lax.axis_size(peers)
+    top_k = chosen.shape[-1]
     # Devices that hold the same tokens each send only to the peers in their own line of the mesh.
     lines = lax.axis_size(by_expert) // peer_count
     owner = chosen // count
@@ -164,7 +168,8 @@ def _mix_on_mesh(
     experts: Experts, x: jax.Array, chosen: jax.Array, weights: jax.Array, mesh: AbstractMesh
 ) -> jax.Array:
     """Tokens travel and weights stay. A device gathers its peers' tokens, unless sending moves fewer."""
-    sizes, structure = mesh.shape, jax.tree.structure(experts)
+    sizes = mesh.shape
+    structure = jax.tree.structure(experts)
     by_expert, by_width, _ = sharding.splits(
         sizes, axes_of(experts.down_proj.weight), (experts.count, experts.width, x.shape[-1])
     )
@@ -172,7 +177,8 @@ def _mix_on_mesh(
     peers = tuple(name for name in by_expert if name in by_token)
     summed = tuple(name for name in (*by_expert, *by_width) if name not in peers)
     count = experts.count // sharding.shards(sizes, by_expert)
-    parts, partitions = [], []
+    parts = []
+    partitions = []
     for variable in jax.tree.leaves(experts, is_leaf=lambda node: isinstance(node, nnx.Variable)):
         value = sharding.align_groups(sizes, axes_of(variable), variable.get_value())
         parts += jax.tree.leaves(value)

@@ -44,7 +44,8 @@ def compile_step(deployment: Deployment, tokens: int, **parts: Any) -> tuple[Pro
 
 def compile_head(deployment: Deployment) -> tuple[Program, str]:
     """The logits of the most rows that a step samples at once."""
-    rows, model = Buckets.of(deployment.settings, deployment.backend).rows[-1], deployment.model
+    rows = Buckets.of(deployment.settings, deployment.backend).rows[-1]
+    model = deployment.model
     everywhere = sharding.named(deployment.mesh, (), ())
     hidden = jax.ShapeDtypeStruct(
         (rows, model.config.hidden_size), model.embed_tokens.dtype, sharding=everywhere
@@ -64,7 +65,8 @@ def _compile(
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise TooLarge(re.sub(r"\s+", " ", str(error))[:300]) from None
-    text, memory = compiled.as_text(), compiled.memory_analysis()
+    text = compiled.as_text()
+    memory = compiled.memory_analysis()
     shapes = {x.sharding.shard_shape(x.shape) for x in jax.tree.leaves(pools)}
     aliased = not shapes or memory.alias_size_in_bytes >= deployment.pool_bytes()
     return Program(

@@ -62,7 +62,9 @@ def weight_copies(text: str, argument: str = "weights") -> list[str]:
 
     A weight that is fetched into the chip's fast memory ahead of its matmul is still read just once.
     """
-    weights, constants, found = set[str](), set[str](), []
+    weights = set[str]()
+    constants = set[str]()
+    found = []
     for each in instructions(text[text.index("\nENTRY ") :]):
         operands = set(re.findall(r"%([\w.-]+)", each.operands)) - constants
         if each.op == "parameter":

@@ -73,7 +73,8 @@ def plan(
     **loading: Any,
 ) -> Plan:
     """`settings`, `mesh`, `backend` and `loading` are as for `LLM`. `compile` names some `PROGRAMS`."""
-    target, settings = slices.find(tpu), settings or Settings()
+    target = slices.find(tpu)
+    settings = settings or Settings()
     if backend not in ("auto", "tpu", "xla"):
         raise ConfigError(f"On a TPU `backend` must be auto, tpu or xla, not {backend!r}.")
     if backend == "tpu" and target.chip.generation < chips.FIRST_WITH_KERNELS:
@@ -97,7 +98,8 @@ def plan(
     if devices:
         on = sharding.make_mesh(on.shape, devices)
         kernels = choose_backend(backend, on)
-    deployment, each = Deployment.of(model, target, on, kernels, settings), target.chip.devices
+    deployment = Deployment.of(model, target, on, kernels, settings)
+    each = target.chip.devices
     result = Plan(
         tpu=target.name,
         chips=target.chips,
@@ -165,7 +167,8 @@ def _with_remedies(
 def _quiet() -> Iterator[None]:
     """Notices about what the user did not ask for would only confuse."""
     log = logging.getLogger("tpu_models")
-    before, log.disabled = log.disabled, True
+    before = log.disabled
+    log.disabled = True
     try:
         yield
     finally:

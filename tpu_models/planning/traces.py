@@ -57,7 +57,8 @@ def kernels(jaxpr: Any) -> dict[str, Kernel]:
     counts = Counter(call.params["name"] for call in calls)
     found: dict[str, Kernel] = {}
     for call in {id(call): call for call in calls}.values():
-        name, held = call.params["name"], _buffers(call)
+        name = call.params["name"]
+        held = _buffers(call)
         if other := found.get(name):
             held |= Counter(vmem=other.vector_bytes, smem=other.scalar_bytes)
         limit = getattr(call.params["compiler_params"], "vmem_limit_bytes", None)
@@ -67,7 +68,8 @@ def kernels(jaxpr: Any) -> dict[str, Kernel]:
 
 def collectives(jaxpr: Any, mesh: Mapping[str, int]) -> dict[str, Collective]:
     """Without those that the compiler adds when it splits the program, such as a dense layer's all-reduce."""
-    calls, received = Counter[str](), Counter[str]()
+    calls = Counter[str]()
+    received = Counter[str]()
     for equation in equations(jaxpr):
         if name := _COLLECTIVES.get(equation.primitive.name):
             axes = equation.params.get("axis_name") or equation.params["axes"]

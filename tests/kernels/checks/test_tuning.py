@@ -27,8 +27,11 @@ def tune(*options):
 
 @pytest.mark.slow
 def test_the_engine_uses_the_tiles_that_were_fastest(monkeypatch):
-    usual, fast, used = (16, 64, 4, 3), (16, 32, 8, 2), []
-    attend, seconds = backend.paged_attention, timing.seconds
+    usual = (16, 64, 4, 3)
+    fast = (16, 32, 8, 2)
+    used = []
+    attend = backend.paged_attention
+    seconds = timing.seconds
     monkeypatch.setattr(select, "_named", lambda *_: GpuBackend(interpret=True))
     monkeypatch.setattr(backend, "tile_choices", lambda shape: [usual, fast])
     monkeypatch.setattr(
@@ -59,6 +62,7 @@ def test_the_slower_function_takes_longer():
 def test_kept_tiles_of_version_1_apply_while_they_are_among_the_choices(monkeypatch, tmp_path):
     kept = shutil.copy(Path(__file__).with_name("records_v1") / "tiles.json", tmp_path)
     monkeypatch.setattr(records, "path", lambda *_: Path(kept))
-    choices, tuned = GpuBackend().tile_choices(SHAPE), tuning.kept(GpuBackend())
+    choices = GpuBackend().tile_choices(SHAPE)
+    tuned = tuning.kept(GpuBackend())
     assert choose_tiles(SHAPE, choices, tuned) == (16, 32, 8, 2) != choices[0]
     assert choose_tiles(SHAPE, choices[:1], tuned) == choices[0]

@@ -100,7 +100,9 @@ def test_a_softmax_in_bfloat16_is_caught():
 
 
 def test_another_version_or_instruction_set_is_checked_again(monkeypatch):
-    runs, portable, machine = [], cpu.CpuBackend("portable"), verdicts.machine()
+    runs = []
+    portable = cpu.CpuBackend("portable")
+    machine = verdicts.machine()
     monkeypatch.setattr(verdicts, "judge", lambda *_: runs.append(1) or verdicts.Verdict(0.0))
     for each in (portable, portable, cpu.CpuBackend()):
         assert not verdicts.failures(each, [FLOATS])

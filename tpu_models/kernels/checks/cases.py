@@ -75,7 +75,8 @@ class AttentionCase:
         pages_each = -(-length // self.page_size)
         table = np.arange(3 * pages_each, 0, -1, dtype=np.int32).reshape(pages_each, 3).T
         pages = backend.pages(spec, table.size + 1, self.page_size, self.page_dtype)
-        rng, scale = np.random.default_rng(0), spec.stores.dim**-0.5
+        rng = np.random.default_rng(0)
+        scale = spec.stores.dim**-0.5
         sinks = exact_normal(rng, self.heads) + self._common**2 * scale + 3 if self.sinks else None
         up = self._up(rng)
         if up is not None:
@@ -124,7 +125,8 @@ class AttentionCase:
     def _up(self, rng: np.random.Generator) -> UpWeights | None:
         if self.expanded is None:
             return None
-        (plain, value), rank = self.expanded, self.spec.stores.value_dim
+        plain, value = self.expanded
+        rank = self.spec.stores.value_dim
         weights = (exact_normal(rng, self.heads, *sides) for sides in ((plain, rank), (rank, value)))
         return UpWeights(*(jnp.asarray((x / rank**0.5).astype(jnp.dtype(self.dtype))) for x in weights))
 
@@ -163,7 +165,8 @@ class MatmulCase:
         if not isinstance(weight, qwix.QArray):
             return cls(stacked, dtype, weight.dtype.name, activations=activations)
         group = weight.scale_tile_shape[1] if weight.scale.shape[1] > 1 else None
-        codes, scales = weight.qvalue.dtype.name, weight.scale.dtype.name
+        codes = weight.qvalue.dtype.name
+        scales = weight.scale.dtype.name
         return cls(stacked, dtype, codes, scales, group, weight.zero_point is not None, activations)
 
     def __str__(self) -> str:

@@ -33,7 +33,9 @@ class DenseAttentionCase:
     def compare(self, backend: Backend) -> Iterator[Comparison]:
         if not isinstance(backend, TpuBackend):
             return
-        rng, reach, position = np.random.default_rng(0), Sliding(150), np.arange(200)[None]
+        rng = np.random.default_rng(0)
+        reach = Sliding(150)
+        position = np.arange(200)[None]
         sizes = ((2, self.key_size), (1, self.key_size), (1, self.value_size), (2, self.value_size))
         *inputs, dy = (exact_normal(rng, 1, 200, *size) for size in sizes)
         how: dict[str, Any] = {"scale": self.key_size**-0.5, "sinks_N": None}

@@ -27,7 +27,8 @@ class Arena:
         with self._lock:
             if size > len(self._free):
                 self._free = _slab(_SLAB)
-            result, self._free = self._free[:size], self._free[size + -size % _LINE :]
+            result = self._free[:size]
+            self._free = self._free[size + -size % _LINE :]
         return result
 
 
@@ -36,7 +37,8 @@ def release(unused: np.ndarray) -> None:
     slab = unused.base
     assert isinstance(slab, np.ndarray)
     start = unused.ctypes.data - slab.ctypes.data
-    first, end = start + -start % mmap.PAGESIZE, (start + unused.size) // mmap.PAGESIZE * mmap.PAGESIZE
+    first = start + -start % mmap.PAGESIZE
+    end = (start + unused.size) // mmap.PAGESIZE * mmap.PAGESIZE
     if first < end:
         slab.base.madvise(mmap.MADV_DONTNEED, first, end - first)  # type: ignore[union-attr]
 

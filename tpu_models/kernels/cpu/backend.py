@@ -42,7 +42,8 @@ class CpuBackend(Backend):
     activation_dtype = "float32"
 
     def __init__(self, isa: str | None = None, *, exact: bool = False) -> None:
-        self.isa, self._exact = library.choose(isa), exact
+        self.isa = library.choose(isa)
+        self._exact = exact
         self._arena = Arena()
 
     def __eq__(self, other: object) -> bool:
@@ -84,7 +85,8 @@ class CpuBackend(Backend):
             return XlaBackend().pages(spec, count, size, dtype)
         if dtype not in _PAGE_BYTES:
             raise ConfigError(f"Pages cannot be {dtype!r}. Use one of {', '.join(_PAGE_BYTES)}.")
-        stores, width = spec.stores, _PAGE_BYTES[dtype]
+        stores = spec.stores
+        width = _PAGE_BYTES[dtype]
         numbers = stores.dim + (0 if isinstance(stores, Latent) else _round_up(stores.dim, _UNIT))
         unit_bytes = _round_up(_UNIT * (numbers * width + (8 if width == 1 else 0)), 64)
         shape = (count, stores.heads, _round_up(size, _UNIT) // _UNIT, unit_bytes)

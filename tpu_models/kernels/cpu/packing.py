@@ -56,7 +56,8 @@ def pack(weight: Weight, activations: Activations | None, isa: str, arena: Arena
     """None if the kernels have no such format."""
     if isinstance(weight, QuantizedTensor):
         whole = weight.abstract
-        code, zeros = _CODES.get(whole.qvalue.dtype.name), whole.zero_point
+        code = _CODES.get(whole.qvalue.dtype.name)
+        zeros = whole.zero_point
         if zeros is not None and not (code and code.offset and zeros.shape == whole.scale.shape):
             return None
     else:
@@ -72,13 +73,19 @@ class _Packer:
     def __init__(
         self, weight: Weight, code: _Code, activations: Activations | None, isa: str, arena: Arena
     ) -> None:
-        self.weight, self.code, self.panel = weight, code, library.panel(isa)
+        self.weight = weight
+        self.code = code
+        self.panel = library.panel(isa)
         matrices, self.outputs, inputs = _canonical(weight.shape)
-        group, self.output_group, scale_dtype, zero_points = inputs, 1, None, False
+        group = inputs
+        self.output_group = 1
+        scale_dtype = None
+        zero_points = False
         if isinstance(weight, QuantizedTensor):
             whole = weight.abstract
             _, output_groups, groups = _canonical(whole.scale.shape)
-            group, self.output_group = inputs // groups, self.outputs // output_groups
+            group = inputs // groups
+            self.output_group = self.outputs // output_groups
             zero_points = whole.zero_point is not None or bool(code.offset and not code.signed)
             # Integer zero points are exact in every type of scale; others need not be.
             exact = whole.zero_point is None or whole.zero_point.dtype.name in _CODES
@@ -165,7 +172,8 @@ class _Packer:
 
     def _keep_only_exponents(self) -> None:
         """Scales that are powers of two, as in MXFP4, shrink to a byte."""
-        bits, mantissa = self.scales.view(f"u{self.scales.itemsize}").ravel(), 8 * self.scales.itemsize - 9
+        bits = self.scales.view(f"u{self.scales.itemsize}").ravel()
+        mantissa = 8 * self.scales.itemsize - 9
         if int(np.bitwise_or.reduce(bits)) & ~(0xFF << mantissa):
             return
         exponents = np.right_shift(bits, mantissa, out=bits).astype(np.uint8)

@@ -63,10 +63,14 @@ def paged_attention(
     interpret: bool,
 ) -> jax.Array:
     """Attention over pages that already hold the step's own keys and values."""
-    (tokens, heads, _), stores = q_TNH.shape, spec.stores
-    tiling, group = choose_tiling(q_TNH, len(batch.lengths), spec, tiles), heads // stores.heads
+    tokens, heads, _ = q_TNH.shape
+    stores = spec.stores
+    tiling = choose_tiling(q_TNH, len(batch.lengths), spec, tiles)
+    group = heads // stores.heads
     row_tiles = ragged_tiles(jnp.diff(batch.starts) * group, tokens * group, tiling.rows)
-    page_size, dtype, block = pages[0].data.shape[1], q_TNH.dtype, tiling.columns
+    page_size = pages[0].data.shape[1]
+    dtype = q_TNH.dtype
+    block = tiling.columns
     # A latent key is read as its value and the rest, so that the value is read once.
     edges = sorted({0, stores.value_dim, stores.dim})
 
@@ -85,8 +89,10 @@ def paged_attention(
         @pl.when(start < end)
         def _() -> None:
             rows = start + jnp.arange(tiling.rows)
-            owned, (token, member) = rows < end, divide(rows, group)
-            head, shift = kv_head * group + member, lengths[sequence] - end // group
+            owned = rows < end
+            token, member = divide(rows, group)
+            head = kv_head * group + member
+            shift = lengths[sequence] - end // group
             position = token + shift
             first = spec.reach.first(position)
             lowest = spec.reach.first(start // group + shift)
@@ -119,7 +125,8 @@ def paged_attention(
                 seen = (context[None] >= first[:, None]) & (context[None] <= position[:, None])
                 scores = jnp.where(seen, scores, -jnp.inf)
                 new_peak = jnp.maximum(peak, scores.max(1))
-                weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
+                weights = jnp.exp2(scores - new_peak[:, None])
+                decay = jnp.exp2(peak - new_peak)
                 values = read(pools[1], *parts[0]) if isinstance(stores, KV) else keys[0]
                 result = result * decay[:, None] + dot(scaled(weights, pools[-1]).astype(dtype), values)
                 return new_peak, total * decay + weights.sum(1), result
@@ -130,7 +137,8 @@ def paged_attention(
                 peak = jnp.where(split == 0, load(sinks, head).astype(jnp.float32) * _LOG2_E, peak)
             at, ok = parts[0]
             state = (peak, jnp.ones_like(peak), jnp.zeros((tiling.rows, at.size), jnp.float32))
-            begin, stop = lowest // block, highest // block + 1
+            begin = lowest // block
+            stop = highest // block + 1
             share = pl.cdiv(stop - begin, tiling.splits)
             begin += split * share
             peak, total, result = lax.fori_loop(begin, jnp.minimum(begin + share, stop), step, state)
@@ -140,7 +148,8 @@ def paged_attention(
                 store(results[1], token, head, split, value=peak + jnp.log2(total), mask=owned)
 
     def merge(partial: Any, masses: Any, starts: Any, out: Any) -> None:
-        (token, head), split = divide(pl.program_id(0), heads), jnp.arange(tiling.splits)
+        token, head = divide(pl.program_id(0), heads)
+        split = jnp.arange(tiling.splits)
         at, ok = columns(0, stores.value_dim)
         live = jnp.broadcast_to(token < starts[len(starts) - 1], split.shape)
         mass = load(masses, token, head, split, mask=live)

@@ -91,7 +91,8 @@ def _odd_codes(weight: Weight) -> str | None:
     if not isinstance(weight, QuantizedTensor):
         return None
     like = weight.abstract
-    codes, (outer, _, *inner) = like.qvalue.dtype, like.scale_tile_shape
+    codes = like.qvalue.dtype
+    outer, _, *inner = like.scale_tile_shape
     if codes not in CODES:
         return f"their codes are {codes.name}"
     if jax.dtypes.itemsize_bits(codes) == 4 and weight.shape[1] % 2:

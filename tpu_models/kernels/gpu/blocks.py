@@ -42,7 +42,8 @@ def ragged_tiles(sizes: jax.Array, rows: int, height: int) -> jax.Array:
     """For each tile of consecutive rows: its group, first row and group's end. Spare tiles are empty."""
     count = min(rows, (rows + len(sizes) * (height - 1)) // height)
     group, offset = jax.vmap(tile_of, (0, None, None))(jnp.arange(count), sizes, height)
-    used, group = group < len(sizes), jnp.minimum(group, len(sizes) - 1)
+    used = group < len(sizes)
+    group = jnp.minimum(group, len(sizes) - 1)
     end = jnp.cumsum(sizes)[group]
     return jnp.stack([group, jnp.where(used, end - sizes[group] + offset, end), end], axis=1)
 

@@ -20,7 +20,8 @@ from tpu_models.kernels.gpu.matrix import Matrix
 
 
 def choose_tiling(x: jax.Array, weights: Sequence[Matrix], groups: int) -> Tiling:
-    rows, inputs = side(pl.cdiv(len(x), groups) * min(groups, 2), 128), weights[0].plane_inputs
+    rows = side(pl.cdiv(len(x), groups) * min(groups, 2), 128)
+    inputs = weights[0].plane_inputs
     if x.dtype == jnp.float32:
         return Tiling(16, 32, stages=1, depth=32)
     if rows == 128:
@@ -36,7 +37,8 @@ def matmuls(
     x: jax.Array, weights: Sequence[Matrix], sizes: jax.Array | None, interpret: bool
 ) -> list[jax.Array]:
     """Float32 `x[rows, in]` times each weight. In a stack, expert e takes the next `sizes[e]` rows."""
-    count, tiling = len(x), choose_tiling(x, weights, 1 if sizes is None else len(sizes))
+    count = len(x)
+    tiling = choose_tiling(x, weights, 1 if sizes is None else len(sizes))
     tiles = None if sizes is None else ragged_tiles(sizes, count, tiling.rows)
     tile_count = pl.cdiv(count, tiling.rows) if tiles is None else len(tiles)
     edges = [0, *accumulate(pl.cdiv(weight.outputs, tiling.columns) for weight in weights)]
@@ -46,7 +48,9 @@ def matmuls(
         # Neighbours share the larger operand's block, so that they find it in the cache.
         if tiles is None:
             panel, tile = divide(rest, tile_count)
-            expert, start, end = [], tile * tiling.rows, count
+            expert = []
+            start = tile * tiling.rows
+            end = count
         else:
             tile, panel = divide(rest, edges[-1])
             *expert, start, end = (tiles[tile, field] for field in range(3))
@@ -81,7 +85,8 @@ def _product(
     tiling: Tiling,
 ) -> jax.Array:
     """One split's share of `[outputs, rows]`."""
-    depth, width = tiling.depth, weight.plane_inputs
+    depth = tiling.depth
+    width = weight.plane_inputs
     turns = pl.cdiv(width, depth * tiling.splits)
     exact = turns * depth * tiling.splits == width
     # Outputs past the end repeat the last, and are never stored.
@@ -104,7 +109,8 @@ def _product(
         inside = None if exact else inputs < width
         index = (inputs, outputs) if weight.inputs_first else (outputs, inputs)
         for plane, codes in enumerate(weight.decode(load(weight.data, *expert, *index, mask=inside))):
-            offset, codes = plane * width, codes.astype(x.dtype)
+            offset = plane * width
+            codes = codes.astype(x.dtype)
             mask = owned[:, None] if inside is None else owned[:, None] & inside
             x_block = load(x, rows[:, None], inputs + offset, mask=mask)
             if weight.zero_point is not None:

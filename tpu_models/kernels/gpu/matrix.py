@@ -67,7 +67,8 @@ def read_matrix(weight: Weight) -> Matrix:
         return Matrix(
             jax.device_put(weight.array if isinstance(weight, InMemory) else arrays.materialize(weight))
         )
-    like, count = weight.abstract, weight.shape[0]
+    like = weight.abstract
+    count = weight.shape[0]
     nibbles = like.qvalue.dtype if like.qvalue.dtype in (INT4, FP4) else None
     step = max(1, arrays.PIECE_BYTES // 8 // math.prod(weight.shape[1:]))
 

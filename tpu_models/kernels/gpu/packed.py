@@ -35,10 +35,12 @@ class GpuPacked(Packed):
 
     @classmethod
     def matmuls(cls, x: jax.Array, weights: Sequence["GpuPacked"]) -> list[jax.Array]:
-        first, rows = weights[0], x.reshape(-1, x.shape[-1])
+        first = weights[0]
+        rows = x.reshape(-1, x.shape[-1])
         if any(weight.activations != first.activations for weight in weights):
             return [cls.matmuls(x, [weight])[0] for weight in weights]
-        rows, matrices = first._rounded(rows), [weight.matrix for weight in weights]
+        rows = first._rounded(rows)
+        matrices = [weight.matrix for weight in weights]
         if len(rows) > _FEW_ROWS and all(matrix.scale is None for matrix in matrices):
             results = [einsum("ri,oi->ro", rows, matrix.data) for matrix in matrices]
         else:

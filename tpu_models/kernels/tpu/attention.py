@@ -33,9 +33,11 @@ def attend(
     tiles: tuple[Tiles, Tiles] | None,
 ) -> tuple[jax.Array, jax.Array]:
     """`tiles` are for decode and prefill. None takes tokamax's plain JAX form, which runs anywhere."""
-    size, reach = q_TNH.shape[-1], paging.spec.reach
+    size = q_TNH.shape[-1]
+    reach = paging.spec.reach
     q, k, v = (jnp.pad(x, ((0, 0), (0, 0), (0, paging.head_size - size))) for x in (q_TNH, k_TKH, v_TKH))
-    (k, k_scale), (v, v_scale) = _stored(k, pages.dtype), _stored(v, pages.dtype)
+    k, k_scale = _stored(k, pages.dtype)
+    v, v_scale = _stored(v, pages.dtype)
     # The kernel keeps its scores and sums in the dtype of its result, which takes the place of the queries.
     arrays = (q.astype(jnp.float32), k, v, k_scale, v_scale, pages, batch)
     sinks = None if sinks_N is None else sinks_N.astype(jnp.float32)
@@ -76,7 +78,8 @@ def _kernel(
     from jax.experimental.pallas import tpu as pltpu
     from tokamax._src.ops.batched_rpa.kernel import configs, kernel, schedule, scheduler, wrapper
 
-    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
+    tokens, heads, size = q.shape
+    kv_heads = k.shape[1]
     lengths, table, starts, distribution = library.metadata(batch)
     layout = configs.KVLayout["SEQ_ALONG_LANE" if paging.tokens_in_lanes else "HEAD_ALONG_SUBLANE"]
     lowest = float(jnp.finfo(jnp.float32).min)
@@ -131,7 +134,8 @@ def _reference(
     if not paging.tokens_in_lanes:
         return attend(q, k, v, pages, *library.metadata(batch), sinks, **options)
     # tokamax's reference knows the other layout alone, so this writes the pages and gives it a decoded copy.
-    size, (count, vectors, words, packing, _) = paging.head_size, pages.shape
+    size = paging.head_size
+    count, vectors, words, packing, _ = pages.shape
     new = jnp.stack([k, v], axis=2).reshape(len(k), vectors, size)
     if k_scale is not None and v_scale is not None:
         scales = jnp.stack([k_scale, v_scale], axis=2).reshape(len(k), vectors)
@@ -145,6 +149,7 @@ def _reference(
     if k_scale is not None:
         decoded *= lax.bitcast_convert_type(by_token[..., size : size + SCALE.itemsize], SCALE)[..., None]
     decoded = jnp.pad(decoded, [(0, 0)] * 4 + [(0, round_up(size, LANES) - size)])
-    k, v = k.astype(jnp.float32), v.astype(jnp.float32)
+    k = k.astype(jnp.float32)
+    v = v.astype(jnp.float32)
     result, _ = attend(q, k, v, decoded, *library.metadata(batch), sinks, skip_kv_update=True, **options)
     return result, held.view(pages.dtype)

@@ -8,14 +8,16 @@ from tpu_models.kernels.base import Ragged
 def by_chunk(batch: Ragged, tokens: int, chunk: int, page_size: int) -> Ragged:
     """The rows stay where they are. A chunk is a whole number of pages."""
     starts, lengths, table = map(jnp.asarray, batch)
-    pages, counts = chunk // page_size, jnp.diff(starts)
+    pages = chunk // page_size
+    counts = jnp.diff(starts)
     if table.shape[1] <= pages:
         return batch
     begins = lengths - counts
     pieces = jnp.where(counts > 0, (lengths - 1) // chunk - begins // chunk + 1, 0)
     ends = jnp.cumsum(pieces)
     index = jnp.arange(min(tokens, 2 * len(lengths) + tokens // chunk))
-    owner, used = jnp.sum(index[:, None] >= ends[:-1], axis=1), index < ends[-1]
+    owner = jnp.sum(index[:, None] >= ends[:-1], axis=1)
+    used = index < ends[-1]
     number = begins[owner] // chunk + index - (ends - pieces)[owner]
     first_rows = starts[owner] + jnp.maximum(number * chunk - begins[owner], 0)
     columns = number[:, None] * pages + jnp.arange(pages)

@@ -59,7 +59,8 @@ def attend(
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """Long runs go through the kernels here, and the other sequences through `absorbed`."""
-    tokens, counts = len(q_TNH), jnp.diff(batch.starts)
+    tokens = len(q_TNH)
+    counts = jnp.diff(batch.starts)
     long = counts >= LONG
     rows = jnp.arange(tokens)
     owner = jnp.sum(rows[:, None] >= batch.starts[1:-1], axis=1)
@@ -101,7 +102,8 @@ def _write(
     vector_memory: int,
 ) -> jax.Array:
     """In a kernel, since XLA would copy the pool to scatter along its last axis."""
-    (starts, ends, lengths), (_, width, size) = runs, pages.shape
+    starts, ends, lengths = runs
+    _, width, size = pages.shape
     cached = lengths - (ends - starts)
     run, number, count = _visits(cached // size, -(-lengths // size), len(k_TH) // size + 2 * len(table))
     positions = number[:, None] * size + jnp.arange(size)
@@ -112,7 +114,8 @@ def _write(
     high = jnp.where(count > 0, lengths[run] - number * size, 0)
 
     def write(page: Any, low: Any, high: Any, new: Any, old: Any, result: Any) -> None:
-        slot, visit = lax.broadcasted_iota(jnp.int32, (width, size), 1), pl.program_id(0)
+        slot = lax.broadcasted_iota(jnp.int32, (width, size), 1)
+        visit = pl.program_id(0)
         result[...] = jnp.where((slot >= low[visit]) & (slot < high[visit]), new[...], old[...])
 
     in_pool = pl.BlockSpec((None, width, size), lambda visit, page, *_: (page[visit], 0, 0))
@@ -145,7 +148,9 @@ def _attend(
 ) -> jax.Array:
     """One head's queries stay in vector memory while the pages pass by."""
     q_NTH = jnp.pad(q_TNH, ((0, -len(q_TNH) % LONG), (0, 0), (0, 0))).swapaxes(0, 1)
-    (heads, tokens, _), (_, width, size), value_size = q_NTH.shape, pages.shape, up.values.shape[2]
+    heads, tokens, _ = q_NTH.shape
+    _, width, size = pages.shape
+    value_size = up.values.shape[2]
     run, number, count = _visits(jnp.zeros_like(runs[2]), -(-runs[2] // size), table.size)
     page = jnp.where(jnp.arange(len(run)) < count, table.at[run, number].get(mode="clip"), 0)
 
@@ -177,10 +182,14 @@ def _attend(
 
 def _kernel(*refs: Any, scale: float, pages_each: int) -> None:
     _, entries, starts, ends, lengths, q, key_weight, value_weight, page, result, peak, total, sums = refs
-    visit, (plain, rank), size, dtype = pl.program_id(1), key_weight.shape, page.shape[1], q.dtype
+    visit = pl.program_id(1)
+    plain, rank = key_weight.shape
+    size = page.shape[1]
+    dtype = q.dtype
     run = lax.div(entries[visit], pages_each)
     first_key = lax.rem(entries[visit], pages_each) * size
-    start, end = starts[run], ends[run]
+    start = starts[run]
+    end = ends[run]
     shift = lengths[run] - end  # From a row to its position.
 
     @pl.when(visit == 0)

@@ -56,13 +56,15 @@ class Stack(Packed):
         return dataclasses.replace(self, tuned=tuned)
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        tokamax, scale = library.load(), self.scale
+        tokamax = library.load()
+        scale = self.scale
         if self.reference:
             weight = self.data if scale is None else qwix.QArray(self.data, scale[:, :, 0])
             return tokamax.ragged_dot(
                 x, weight, sizes, preferred_element_type=jnp.float32, implementation="xla"
             )
-        x, rows = readable(x), round_up(len(x), _SUBLANES)
+        x = readable(x)
+        rows = round_up(len(x), _SUBLANES)
         height, depth, width = choose_tiles(self.tiled, tile_choices(self.tiled, self.chip), self.tuned)
         config = tokamax.ops.tpu.V2RaggedDotConfig(tile_m=min(rows, height), tile_k=depth, tile_n=width)
         # The backend has chosen by the chip that the program is for, which need not be this machine's.
@@ -82,7 +84,8 @@ def tile_choices(shape: ExpertShape, chip: Chip) -> list[TileSizes]:
 
     tokamax's own would unroll a whole expert for several counts of rows, which takes minutes to compile.
     """
-    inputs, outputs = shape.inputs, shape.outputs
+    inputs = shape.inputs
+    outputs = shape.outputs
     group = 1 if shape.groups == 1 else inputs // shape.groups
     unit = math.lcm(LANES, group)
 

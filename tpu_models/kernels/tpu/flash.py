@@ -46,7 +46,8 @@ def flash_attention(
     interpret: bool = False,
 ) -> jax.Array:
     """A token lies `offsets_BT` into its sequence, whose live tokens it sees within `reach`."""
-    length, window = q_BTNH.shape[1], reach.size if isinstance(reach, Sliding) else None
+    length = q_BTNH.shape[1]
+    window = reach.size if isinstance(reach, Sliding) else None
     # A segment is named by its first token, and each chunk is one. Padding forms a segment of its own.
     segments = jnp.arange(length) - offsets_BT + (0 if window else reach.first(offsets_BT))
     segments = segments if live_BT is None else jnp.where(live_BT, segments, -1)
@@ -55,7 +56,8 @@ def flash_attention(
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
         block = min(512, round_up(length, LANES))
-        padding, size = ((0, 0), (0, -length % block)), (round_up(length, block),) * 2
+        padding = ((0, 0), (0, -length % block))
+        size = (round_up(length, block),) * 2
         mask = splash.LocalMask(size, (window - 1, 0), 0) if window else splash.CausalMask(size)
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * q.shape[2]),

@@ -37,7 +37,9 @@ def attend(
     tiles: tuple[Tiles, Tiles] | None,
 ) -> tuple[jax.Array, jax.Array]:
     """`tiles` are for decode and prefill. None takes tokamax's plain JAX form, which runs anywhere."""
-    heads, rank, reach = q_TNH.shape[1], paging.spec.stores.value_dim, paging.spec.reach
+    heads = q_TNH.shape[1]
+    rank = paging.spec.stores.value_dim
+    reach = paging.spec.reach
     q = q_TNH if q_TNH.dtype == pages.dtype else q_TNH.astype(jnp.float32)
     q = jnp.pad(q, ((0, 0), (0, padded_heads(heads) - heads), (0, 0)))
     rows, rotary = map(to_lanes, jnp.split(q, [rank], axis=-1))

@@ -80,7 +80,8 @@ class Paging:
 
     def obstacle(self, chip: Chip, any_size: bool = False) -> str | None:
         """Why no kernel serves these pages."""
-        stores, reach = self.spec.stores, self.spec.reach
+        stores = self.spec.stores
+        reach = self.spec.reach
         if self.dtype not in (jnp.bfloat16, jnp.float32) and (self.latent or self.dtype != FP8):
             name = "fp8" if self.dtype == FP8 else self.dtype.name
             return f"it takes no {'latent pages' if self.latent else 'pages'} of {name}"

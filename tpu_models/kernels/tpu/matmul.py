@@ -21,7 +21,9 @@ from tpu_models.kernels.base import Packed
 from tpu_models.kernels.tpu.chips import LANES
 from tpu_models.kernels.tpu.table import to_lanes
 
-_ROWS, _DEPTH, _COLUMNS = 256, 1024, 512
+_ROWS = 256
+_DEPTH = 1024
+_COLUMNS = 512
 
 
 def widened(weight: qwix.QArray, *, has_fp4: bool) -> tuple[jax.Array, jax.Array, jax.Array | None]:
@@ -32,7 +34,8 @@ def widened(weight: qwix.QArray, *, has_fp4: bool) -> tuple[jax.Array, jax.Array
             part = jnp.repeat(part, weight.shape[axis] // part.shape[axis], axis)
         return part[..., None, :].astype(jnp.float32)
 
-    codes, (scale, zero_point) = weight.qvalue, jax.tree.map(spread, (weight.scale, weight.zero_point))
+    codes = weight.qvalue
+    scale, zero_point = jax.tree.map(spread, (weight.scale, weight.zero_point))
     if codes.dtype == FP4 and not has_fp4:
         return _doubled(codes), scale / 2, None
     return codes, scale, zero_point
@@ -61,7 +64,8 @@ class Tiled(Packed):
 
     @classmethod
     def of(cls, weight: qwix.QArray, *, has_fp4: bool, **settings: Any) -> "Tiled":
-        parts, outputs = widened(jax.tree.map(jnp.transpose, weight), has_fp4=has_fp4), weight.shape[0]
+        parts = widened(jax.tree.map(jnp.transpose, weight), has_fp4=has_fp4)
+        outputs = weight.shape[0]
         # A TPU lays a width like DeepSeek's 576 out by column, and would copy it for the kernel.
         if outputs % LANES and settings["axes"][0] in (None, "embed"):  # No mesh splits these.
             parts = jax.tree.map(to_lanes, parts)
@@ -99,7 +103,8 @@ class Tiled(Packed):
 
 @partial(jax.jit, static_argnames="interpret")
 def _product(x: jax.Array, parts: list[jax.Array], interpret: bool) -> jax.Array:
-    (inputs, outputs), groups = parts[0].shape, len(parts[1])
+    inputs, outputs = parts[0].shape
+    groups = len(parts[1])
     unit = LANES if groups == 1 else math.lcm(LANES, inputs // groups)
     depth = max((n for n in range(unit, max(unit, _DEPTH) + 1, unit) if inputs % n == 0), default=inputs)
     deep = depth > 4 * _DEPTH  # Where no tile divides the inputs, they go whole.
