@@ -72,7 +72,22 @@ class Latent:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Layers with equal specs can share a page table."""
+    """What a layer stores, and how it reads that. Layers with equal specs can share a page table."""
 
     stores: KV | Latent
     reach: Reach
+    softcap: float | None = None
+    """Scores become `softcap * tanh(score / softcap)`."""
+    two_way: bool = False
+    """A token also sees the later tokens of its own image."""
+    source: int | None = None
+    """The earlier layer whose pages it reads, having none of its own."""
+
+    def __repr__(self) -> str:
+        """Without the defaults. Kept tiles and verdicts go by this."""
+        given = (
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if value is not None and value is not False
+        )
+        return f"CacheSpec({', '.join(given)})"

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from weight_mapping import fused
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.layout import Shape, Side, coarsen, names_of, shape_of, solve
 from weight_mapping.rearranged import Rearranged
@@ -33,17 +34,23 @@ class Link:
     shape: Shape
     """Of each source."""
     sizes: Mapping[str, int]
+    lengths: tuple[int, ...] = ()
+    """Of each target along the rule's `parts`."""
 
     def load(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The targets, from one tensor for each source. Their scales or zero points will do as well."""
         if self.relation.sides is None:
             return list(tensors)
+        if axis := self.relation.rule.parts:
+            return fused.split(tensors[0], self.relation.sides, self.sizes, axis, self.lengths)
         return self._rearrange(tensors, self.relation.sides, self.relation.stacked, self.relation.split)
 
     def export(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The inverse of `load`."""
         if self.relation.sides is None:
             return list(tensors)
+        if axis := self.relation.rule.parts:
+            return [fused.join(tensors, self.relation.sides, self.sizes, axis, self.lengths, self.sources[0])]
         return self._rearrange(tensors, self.relation.sides[::-1], self.relation.split, self.relation.stacked)
 
     def _rearrange(
@@ -220,9 +227,24 @@ class _Group:
                 sizes = solve(sizes | dict.fromkeys(unknown[1:], 1), (right, shape))
             else:
                 raise ConfigError(f"{relation.rule}: give `sizes` for all but one of {', '.join(unknown)}.")
-        if any(tuple(parameters[member]) != shape_of(right, sizes) for member in self.members):
+        if axis := relation.rule.parts:
+            lengths = self._lengths(sizes, parameters)
+            wanted = {member: shape_of(right, sizes | {axis: length}) for member, length in lengths.items()}
+            sizes[axis] = sum(lengths.values())
+        else:
+            wanted = dict.fromkeys(self.members, shape_of(right, sizes))
+        if any(tuple(parameters[member]) != wanted[member] for member in self.members):
             raise ConfigError(f"{relation.rule} cannot give {name} its shape {list(shape)}.")
         return sizes
+
+    def _lengths(self, sizes: Mapping[str, int], parameters: Shapes) -> dict[str, int]:
+        """Of each member along the rule's `parts`, if it has any."""
+        axis = self.relation.rule.parts
+        if axis is None or self.relation.sides is None:
+            return {}
+        others = {name: size for name, size in sizes.items() if name != axis}
+        right = self.relation.sides[1]
+        return {name: solve(others, (right, tuple(parameters[name]))).get(axis, 0) for name in self.members}
 
     def link(self, sizes: Mapping[str, int], parameters: Shapes, prefixes: Prefixes) -> Link:
         relation = self.relation
@@ -232,13 +254,10 @@ class _Group:
             name = next(iter(self.members))
             return Link(relation, (prefix + first,), (name,), tuple(parameters[name]), {})
         sources = tuple(prefix + source for source in self._names(relation.source, relation.stacked, sizes))
-        return Link(
-            relation,
-            sources,
-            self._names(relation.target, relation.split, sizes),
-            shape_of(relation.sides[0], sizes),
-            sizes,
-        )
+        targets = self._names(relation.target, relation.split, sizes)
+        lengths = self._lengths(sizes, parameters)
+        in_order = tuple(lengths[name] for name in targets if name in lengths)
+        return Link(relation, sources, targets, shape_of(relation.sides[0], sizes), sizes, in_order)
 
     def _names(self, template: Template, axes: tuple[str, ...], sizes: Mapping[str, int]) -> tuple[str, ...]:
         shared = next(iter(self.members.values()))

@@ -14,13 +14,15 @@ class Rule:
     """The tensors called `name` are the parameters called `to`, rearranged by `layout`.
 
     A field that only `name` has stacks tensors along the layout's axis of that name, and one that only `to`
-    has splits a tensor. `sizes` gives the axes that do not follow from the parameter's shape.
+    has splits a tensor. `sizes` gives the axes that do not follow from the parameter's shape. With `parts`,
+    the tensor is split along the layout's axis of that name instead, where each parameter has its own size.
     """
 
     name: str
     to: str | None = None
     layout: str | None = None
     sizes: Mapping[str, int] = field(default_factory=dict, hash=False)
+    parts: str | None = None
 
     def __post_init__(self) -> None:
         Relation(self)  # A mistake is reported where the rule is written.
@@ -67,7 +69,14 @@ class Relation:
         self.split = tuple(name for name in self.target.fields if name not in self.source.fields)
         self.sides: tuple[Side, Side] | None = parse(rule.layout) if rule.layout else None
         left, right = (set(names_of(side)) for side in self.sides or ((), ()))
-        if right - left != set(self.stacked) or left - right != set(self.split):
+        if rule.parts is not None:
+            listed = len(self.split) == 1 and self.split[0] in self.choices
+            if not listed or self.stacked or left != right or rule.parts not in left - set(rule.sizes):
+                raise ConfigError(
+                    f"{rule}: `parts` must name an axis of a layout that has the same axes on both sides, "
+                    "and `to` must list the parts in one field, as {part:a|b}."
+                )
+        elif right - left != set(self.stacked) or left - right != set(self.split):
             raise ConfigError(
                 f"{rule}: a field that only `name` has must be an axis only on the layout's right, one that "
                 "only `to` has must be an axis only on its left, and every other axis must be on both sides."

@@ -88,7 +88,8 @@ class World:
         k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1).swapaxes(0, 1) for x in (k, v))
         at = np.arange(len(q))
         visible = (at <= at[:, None]) & (at >= self.spec.reach.first(at)[:, None])
-        weights = np.exp(q.swapaxes(0, 1) @ k.swapaxes(1, 2) * self.scale) * visible
+        scores, cap = q.swapaxes(0, 1) @ k.swapaxes(1, 2) * self.scale, self.spec.softcap
+        weights = np.exp(cap * np.tanh(scores / cap) if cap else scores) * visible
         sink = 0 if self.sinks is None else np.exp(self.sinks.astype(np.float64))[:, None, None]
         return (weights / (weights.sum(-1, keepdims=True) + sink) @ v).swapaxes(0, 1)
 
@@ -103,6 +104,7 @@ CASES = {
     "sliding": case(CacheSpec(KV(1, 80), Sliding(21)), 7, sinks=True, dtype="float16"),
     "wide-window": case(CacheSpec(KV(2, 16), Sliding(140)), 4, page_size=40, dtype="int8"),
     "chunked": case(CacheSpec(KV(2, 24), Chunked(50)), 2, page_size=4, dtype="fp8", sinks=True),
+    "capped": case(CacheSpec(KV(2, 16), Sliding(140), softcap=3.0), 4, page_size=5, sinks=True),
     "latent": case(CacheSpec(Latent(72, 64), Full()), 52, page_size=32, dtype="bfloat16"),
     "latent-int8": case(CacheSpec(Latent(13, 9), Full()), 5, page_size=1, dtype="int8"),
 }

@@ -20,7 +20,7 @@ from tpu_models.kernels.xla import XlaBackend
 from tpu_models.layers.passes import DensePass
 
 SPECS = [
-    CacheSpec(KV(2, 64), Sliding(70)),
+    CacheSpec(KV(2, 64), Sliding(70), softcap=2.0),
     CacheSpec(KV(1, 128), Chunked(128)),
     CacheSpec(Latent(192, 128), Full()),
 ]

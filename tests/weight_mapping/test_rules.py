@@ -165,3 +165,36 @@ def test_stacked_tensors_must_share_a_dtype():
 def test_a_wrong_rule_is_refused_where_it_is_written(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_unequal_parts_in_any_slice_and_both_directions(seed):
+    rng, heads = np.random.default_rng(seed), 1 + seed % 2
+    rule = Rule(
+        "qkv", to="{p:q|k|v}", layout="in (head out) -> (head out) in", sizes={"head": heads}, parts="out"
+    )
+    fused = numbered(5, heads * 9)
+    cut = np.split(fused.reshape(5, heads, 9), [6, 8], axis=2)
+    wanted = {name: part.reshape(5, -1).T for name, part in zip("qkv", cut, strict=True)}
+    mapping = plan([rule], shapes(wanted), {"qkv": fused.shape})
+    found = mapping.load(lazy({"qkv": fused})) | mapping.export(lazy(wanted))
+    for name, whole in (wanted | {"qkv": fused}).items():
+        np.testing.assert_array_equal(materialize(found[name]), whole)
+        index = random_index(rng, whole.shape)
+        np.testing.assert_array_equal(found[name].read(index), whole[index])
+
+
+def test_the_scales_of_unequal_parts_follow_them():
+    rule = Rule("qk", to="{p:q|k}", layout="out in -> out in", parts="out")
+    (link,) = plan([rule], {"q": (8, 6), "k": (4, 6)}, {"qk": (12, 6)}).links
+    for scales, cuts in ((numbered(12, 2), 8), (numbered(3, 1), 2), (numbered(1, 6), None)):
+        parts = link.load([InMemory(scales)])
+        wanted = np.split(scales, [cuts]) if cuts else [scales, scales]
+        assert_same(dict(enumerate(parts)), dict(enumerate(wanted)))
+        np.testing.assert_array_equal(materialize(link.export(parts)[0]), scales)
+    with pytest.raises(CheckpointError, match="straddle"):
+        link.load([InMemory(numbered(2, 1))])
+    with pytest.raises(CheckpointError, match=r"qk is \[11, 6\], not \[12, 6\]"):
+        plan([rule], {"q": (8, 6), "k": (4, 6)}, {"qk": (11, 6)})
+    with pytest.raises(ConfigError, match="`parts` must name an axis"):
+        Rule("qk", to="{p:q|k}", parts="out")

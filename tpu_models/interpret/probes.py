@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpu_models.cache import CacheSpec
-from tpu_models.kernels.dense import MASKED, einsum
+from tpu_models.kernels.dense import MASKED, capped, einsum
 from tpu_models.layers.moe import Experts
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.vision.tower import SegmentAttention
@@ -114,16 +114,21 @@ class _OpenPass(DensePass):
         self, q: jax.Array, k: jax.Array, v: Any, *, spec: CacheSpec, scale: float, sinks_N: Any = None
     ) -> jax.Array:
         key = jnp.arange(q.shape[1])
-        visible = (key >= self.first_visible(spec)[..., None]) & (key <= key[:, None])
+        last = self.last_visible(spec)
+        visible = (key >= self.first_visible(spec)[..., None]) & (
+            key <= (key if last is None else last)[..., None]
+        )
         if self.live is not None:
             visible &= self.live[:, None] | (key == key[:, None])
         v = k[..., : spec.stores.value_dim] if v is None else v
-        return _attend(q, k, v, visible[:, None], scale, sinks_N, self.hook)
+        return _attend(q, k, v, visible[:, None], scale, sinks_N, self.hook, spec.softcap)
 
 
-def _attend(q: Any, k: Any, v: Any, visible: Any, scale: float, sinks_N: Any, hook: Hook) -> jax.Array:
+def _attend(
+    q: Any, k: Any, v: Any, visible: Any, scale: float, sinks_N: Any, hook: Hook, softcap: float | None = None
+) -> jax.Array:
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], axis=-2) for x in (k, v))
-    scores = jnp.where(visible, einsum("...tnh,...snh->...nts", q, k) * scale, MASKED)
+    scores = jnp.where(visible, capped(einsum("...tnh,...snh->...nts", q, k) * scale, softcap), MASKED)
     weights = jax.nn.softmax(scores) * visible
     if sinks_N is not None:
         weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, axis=-1, keepdims=True) - sinks_N[:, None, None])

@@ -188,8 +188,25 @@ class Backend(ABC):
         """Write the step's keys and values to their pages, then attend causally within `spec.reach`.
 
         A latent cache has no `v_TKH`. A sink is one more logit in the softmax, with a value of zero.
+        `spec.softcap` bounds the scores, and not the sinks.
         Returns `[T, N, V]` in the dtype of `q_TNH`, zero in the padding rows, and the updated pool.
         """
+
+    def attend_both_ways(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKH: jax.Array | None,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None,
+        ahead_T: jax.Array | None,
+    ) -> tuple[jax.Array, Pages]:
+        """As `attend` for a `two_way` spec. Row t also sees the next `ahead_T[t]` rows of its sequence."""
+        raise TypeError(f"The {self.name} backend attends causally only.")
 
     def expands(self, q_TNH: Any, up: UpWeights, pages: Pages, batch: Ragged, spec: CacheSpec) -> bool:
         """Whether to give a step of these shapes to `attend_expanded`."""

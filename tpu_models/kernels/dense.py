@@ -29,7 +29,11 @@ einsum = disable_interceptions(quantizable_einsum)
 """Hidden from Qwix, whose rules thus reach only what a recipe can, and never a kernel's cached trace."""
 
 
-@partial(jax.jit, static_argnames="scale")
+def capped(x: jax.Array, softcap: float | None) -> jax.Array:
+    return x if softcap is None else softcap * jnp.tanh(x / softcap)
+
+
+@partial(jax.jit, static_argnames=("scale", "softcap"))
 def dense_attention(
     q_BTNH: jax.Array,
     k_BTKH: jax.Array,
@@ -39,8 +43,13 @@ def dense_attention(
     *,
     scale: float,
     sinks_N: jax.Array | None,
+    softcap: float | None = None,
+    last_BT: jax.Array | None = None,
 ) -> jax.Array:
-    """Token t sees the live tokens from `first_BT[:, t]` to t. Memory is linear in T, gradients included."""
+    """Token t sees the live tokens from `first_BT[:, t]` to `last_BT[:, t]`, or else to t.
+
+    Memory is linear in T, gradients included.
+    """
     batch, length, heads, size = q_BTNH.shape
     k_BKCH = k_BTKH.swapaxes(1, 2)
     v_BKCV = v_BTKV.swapaxes(1, 2)
@@ -54,7 +63,7 @@ def dense_attention(
             seen_BTC &= live_BT[:, None] | (index == last_1T1)
         # In this order no array of scores is ever transposed.
         q_BKGTH = q_BTNH.swapaxes(1, 2).reshape(batch, k_BKCH.shape[1], -1, q_BTNH.shape[1], size)
-        scores = einsum("bkgth,bkch->bkgtc", q_BKGTH, k_BKCH) * scale
+        scores = capped(einsum("bkgth,bkch->bkgtc", q_BKGTH, k_BKCH) * scale, softcap)
         scores = jnp.where(seen_BTC[:, None, None], scores, MASKED)
         weights = jax.nn.softmax(scores)
         if sinks_N is not None:
@@ -63,7 +72,7 @@ def dense_attention(
         result = einsum("bkgtc,bkcv->bkgtv", weights.astype(v_BKCV.dtype), v_BKCV)
         return result.reshape(batch, heads, *result.shape[3:]).swapaxes(1, 2).astype(q_BTNH.dtype)
 
-    queries = (q_BTNH, first_BT[..., None], index[None, :, None])
+    queries = (q_BTNH, first_BT[..., None], (index[None] if last_BT is None else last_BT)[..., None])
     return attend(queries) if tiles == 1 else in_pieces(jax.checkpoint(attend), queries, tiles)
 
 

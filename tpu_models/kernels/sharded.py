@@ -119,6 +119,25 @@ class ShardedBackend(Backend):
 
         return on_each_device(attend, self.mesh, q_TNH, k_TKH, v_TKH, sinks_N, batch, pages)
 
+    def attend_both_ways(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKH: jax.Array | None,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None,
+        ahead_T: jax.Array | None,
+    ) -> tuple[jax.Array, Pages]:
+        def attend(q: Any, k: Any, v: Any, sinks: Any, rows: Any, pages: Pages) -> Any:
+            how: dict[str, Any] = {"spec": self._share(spec), "scale": scale, "sinks_N": sinks}
+            return self.each.attend_both_ways(q, k, v, pages, rows[0], ahead_T=rows[1], **how)
+
+        return on_each_device(attend, self.mesh, q_TNH, k_TKH, v_TKH, sinks_N, (batch, ahead_T), pages)
+
     def expands(self, q_TNH: Any, up: UpWeights, pages: Pages, batch: Ragged, spec: CacheSpec) -> bool:
         tokens, heads, size = q_TNH.shape
         share = jax.ShapeDtypeStruct((tokens // sharding.attention_ranks(self.mesh), 1, size), q_TNH.dtype)

@@ -16,9 +16,9 @@ from jax import lax
 
 from quantization.tensor import Activations
 from tpu_models.cache import KV, CacheSpec, Latent
-from tpu_models.kernels.base import Backend, Ragged, Tuned
+from tpu_models.kernels.base import Backend, Pages, Ragged, Tuned
 from tpu_models.kernels.columns import Columns
-from tpu_models.kernels.dense import MASKED, einsum
+from tpu_models.kernels.dense import MASKED, capped, einsum
 from tpu_models.kernels.grouped import tile_of
 from tpu_models.kernels.tpu.chips import LANES, round_up
 from tpu_models.kernels.tpu.table import Table
@@ -111,6 +111,22 @@ class XlaBackend(Backend):
         scale: float,
         sinks_N: jax.Array | None,
     ) -> tuple[jax.Array, tuple[Store, ...]]:
+        how: dict[str, Any] = {"spec": spec, "scale": scale, "sinks_N": sinks_N}
+        return XlaBackend.attend_both_ways(self, q_TNH, k_TKH, v_TKH, pages, batch, ahead_T=None, **how)
+
+    def attend_both_ways(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKH: jax.Array | None,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None,
+        ahead_T: jax.Array | None,
+    ) -> tuple[jax.Array, Pages]:
         starts, lengths, table = batch = Ragged(*map(jnp.asarray, batch))
         rows = jnp.arange(len(q_TNH))
         counts = jnp.diff(starts)
@@ -129,9 +145,9 @@ class XlaBackend(Backend):
             sequence, offset = tile_of(index, longer, height)
             tile = starts[sequence] + offset + jnp.arange(height)
             owned = tile < starts[sequence + 1]
-            heads = attend(
-                q_TNH[tile][None], jnp.where(owned, positions[tile], -1)[None], table[sequence, None]
-            )
+            own = jnp.where(owned, positions[tile], -1)[None]
+            last = None if ahead_T is None else own + ahead_T[tile] * owned
+            heads = attend(q_TNH[tile][None], own, table[sequence, None], last)
             return result.at[jnp.where(owned, tile, len(result))].set(heads[0], mode="drop")
 
         if height > 1:
@@ -165,20 +181,22 @@ def _attend(
     q_STNH: jax.Array,
     positions_ST: jax.Array,
     table_SP: jax.Array,
+    last_ST: jax.Array | None = None,
     *,
     pages: tuple[Store, ...],
     spec: CacheSpec,
     scale: float,
     sinks_N: jax.Array | None,
 ) -> jax.Array:
-    """Attention in float32 for queries at these positions. A query at -1 is unused."""
+    """Attention in float32 for queries at these positions, which see up to `last_ST`. One at -1 is unused."""
+    last_ST = positions_ST if last_ST is None else last_ST
     size = pages[0].data.shape[1]
     dtype = q_STNH.dtype
     stride = min(max(1, _CONTEXT_BLOCK // size), table_SP.shape[1])
     q_STKGH = q_STNH.reshape(*q_STNH.shape[:2], spec.stores.heads, -1, q_STNH.shape[-1])
     first_ST = spec.reach.first(jnp.maximum(positions_ST, 0))
     first_S = first_ST[:, :1]
-    last_S = positions_ST.max(axis=1, keepdims=True)
+    last_S = last_ST.max(axis=1, keepdims=True)
 
     def block(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         peak, total, result = state
@@ -189,8 +207,9 @@ def _attend(
         v = pages[1].read(ids, spec.stores, dtype) if pages[1:] else k[..., : spec.stores.value_dim]
         # Unwritten slots may hold NaN, which a weight of zero would not remove.
         v = jnp.where(((context_SC >= first_S) & (context_SC <= last_S))[..., None, None], v, 0)
-        seen = (context_SC[:, None] >= first_ST[..., None]) & (context_SC[:, None] <= positions_ST[..., None])
-        scores = jnp.where(seen[:, None, :, None], einsum("stkgh,sckh->sktgc", q_STKGH, k) * scale, -jnp.inf)
+        seen = (context_SC[:, None] >= first_ST[..., None]) & (context_SC[:, None] <= last_ST[..., None])
+        scores = capped(einsum("stkgh,sckh->sktgc", q_STKGH, k) * scale, spec.softcap)
+        scores = jnp.where(seen[:, None, :, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - new_peak)
         decay = jnp.exp(peak - new_peak)

@@ -17,6 +17,8 @@ class DecoderConfig:
     """A subclass adds its architecture's fields, with the defaults that transformers gives them."""
 
     default_theta: ClassVar[float] = 10_000.0
+    default_partial_rotary_factor: ClassVar[float | None] = None
+    """The share of a head that RoPE turns. None refuses a config that gives one other than 1."""
 
     vocab_size: Size
     hidden_size: Size
@@ -38,7 +40,9 @@ class DecoderConfig:
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
         config = read(cls, values, rope=Rope(rope_theta=cls.default_theta))
-        config = replace(config, rope=read_rope(values, cls.default_theta, config.max_position_embeddings))
+        context = config.max_position_embeddings
+        rope = read_rope(values, cls.default_theta, context, cls.default_partial_rotary_factor)
+        config = replace(config, rope=rope)
         config.check()
         return config
 
@@ -48,7 +52,10 @@ class DecoderConfig:
             self.num_attention_heads % self.kv_heads == 0,
             "`num_key_value_heads` must divide `num_attention_heads`",
         )
-        self.require(self.head_size > 0 and self.head_size % 2 == 0, "RoPE needs an even `head_dim`")
+        self.check_rope()
+
+    def check_rope(self) -> None:
+        self.rope.check(self.head_size)
 
     @staticmethod
     def require(holds: object, rule: str) -> None:

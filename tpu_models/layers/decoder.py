@@ -1,6 +1,7 @@
 """The decoder: a stack of blocks between an embedding and a head."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -10,13 +11,14 @@ import numpy as np
 from flax import nnx
 
 from tpu_models.cache import CacheSpec
+from tpu_models.kernels.dense import capped
 from tpu_models.layers import summary
 from tpu_models.layers.config import DecoderConfig
-from tpu_models.layers.linear import Embedding, Linear
-from tpu_models.layers.norm import RMSNorm
+from tpu_models.layers.linear import Embedding, LearnedPositions, Linear
+from tpu_models.layers.norm import Norm, RMSNorm
 from tpu_models.layers.params import Init
 from tpu_models.layers.passes import DensePass, Pass, RecordingPass
-from weight_mapping.errors import InputError
+from weight_mapping.errors import ConfigError, InputError
 
 Readout = str | Sequence[str] | Callable[[jax.Array, DensePass], Any]
 
@@ -36,22 +38,39 @@ _ADVICE = {
 
 
 class Block(nnx.Module):
-    """Attention, then a feed-forward layer, each behind a norm and added to the stream."""
+    """Attention, then a feed-forward layer, each behind a `norm` and added to the stream.
+
+    The two are the attributes `mixer_name` and `mlp_name`, as the checkpoint calls them.
+    """
 
     def __init__(
-        self, config: DecoderConfig, init: Init, self_attn: Any, mlp: Any, mlp_name: str = "mlp"
+        self,
+        config: DecoderConfig,
+        init: Init,
+        self_attn: Any,
+        mlp: Any,
+        mlp_name: str = "mlp",
+        *,
+        norm: Norm = RMSNorm,
+        mixer_name: str = "self_attn",
     ) -> None:
-        self.input_layernorm = RMSNorm(init, config.hidden_size, config.rms_norm_eps)
-        self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(init, config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = norm(init, config.hidden_size, config.rms_norm_eps)
+        self.mixer_name = mixer_name
+        setattr(self, mixer_name, self_attn)
+        self.post_attention_layernorm = norm(init, config.hidden_size, config.rms_norm_eps)
         self.mlp_name = mlp_name
         setattr(self, mlp_name, mlp)
 
     def __call__(self, x: jax.Array, pass_: Pass) -> jax.Array:
-        with jax.named_scope("self_attn"):
-            x = x + self.self_attn(self.input_layernorm(x), pass_)
+        with jax.named_scope(self.mixer_name):
+            x = x + mixer_of(self)(self.input_layernorm(x), pass_)
         with jax.named_scope(self.mlp_name):
             return x + getattr(self, self.mlp_name)(self.post_attention_layernorm(x), pass_.live)
+
+
+def mixer_of(block: Any) -> Any:
+    """The layer of a block through which tokens see each other."""
+    return getattr(block, getattr(block, "mixer_name", "self_attn"))
 
 
 class CausalLM(nnx.Module):
@@ -62,13 +81,30 @@ class CausalLM(nnx.Module):
     displaced: Any = None
     """The base model's weights whose places an adapter's files have taken, if there are any."""
 
-    def __init__(self, config: DecoderConfig, init: Init, layers: Sequence[Block]) -> None:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        init: Init,
+        layers: Sequence[Block],
+        *,
+        norm: Norm = RMSNorm,
+        embed_scale: float = 1.0,
+        softcap: float | None = None,
+        learned_positions: bool = False,
+    ) -> None:
+        """`softcap` bounds the logits. `learned_positions` adds `embed_positions` to the embeddings."""
+        width = config.hidden_size
         self.config = config
-        self.embed_tokens = Embedding(init, config.vocab_size, config.hidden_size)
+        self.embed_tokens = Embedding(init, config.vocab_size, width, embed_scale)
+        self.embed_positions = (
+            LearnedPositions(init, config.max_position_embeddings, width) if learned_positions else None
+        )
         self.layers = nnx.List(layers)
-        self.norm = RMSNorm(init, config.hidden_size, config.rms_norm_eps)
-        axes = ("embed", config.hidden_size), ("vocab", config.vocab_size)
+        self.norm = norm(init, width, config.rms_norm_eps)
+        axes = ("embed", width), ("vocab", config.vocab_size)
         self.lm_head = None if config.tie_word_embeddings else Linear(init, *axes)
+        self.softcap = softcap
+        _connect_sources([mixer_of(layer) for layer in layers])
 
     def __call__(
         self,
@@ -129,7 +165,11 @@ class CausalLM(nnx.Module):
         self._refuse(others)
         tokens = self._checked(input_ids, attention_mask=attention_mask, segment_ids=segment_ids)
         x = _checked_by_mask(self.embed(tokens), attention_mask)
-        return x, DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids, remat)
+        pass_ = DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids, remat)
+        pass_.tokens = tokens
+        if self.embed_positions is not None:
+            self.embed_positions.check(tokens.shape[1], position_ids, segment_ids)
+        return x, pass_
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         with jax.named_scope("embed_tokens"):
@@ -137,15 +177,24 @@ class CausalLM(nnx.Module):
 
     def decode(self, x: jax.Array, pass_: Pass) -> jax.Array:
         """Every layer and the final norm."""
+        by_layer = self.layer_inputs(x, pass_)
+        if self.embed_positions is not None:
+            x = x + self.embed_positions(pass_.positions).astype(x.dtype)
         for index, layer in enumerate(self.layers):
+            pass_.shared.update({name: values[..., index, :] for name, values in by_layer.items()})
             x = pass_.run(index, layer, x)
             if index in pass_.additions:
                 x = (x + pass_.additions[index]).astype(x.dtype)
         return self.norm(x)
 
+    def layer_inputs(self, x: jax.Array, pass_: Pass) -> dict[str, jax.Array]:
+        """Arrays `[..., layers, width]`, of which each layer finds its own part in `pass_.shared`."""
+        return {}
+
     def logits(self, x: jax.Array) -> jax.Array:
         with jax.named_scope("lm_head"):
-            return self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x, jnp.float32)
+            logits = self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x, jnp.float32)
+            return capped(logits, self.softcap)
 
     def prepare_for_serving(self) -> None:
         """An engine calls this on its own copy of the model, which never returns to the base weights."""
@@ -160,7 +209,7 @@ class CausalLM(nnx.Module):
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        return tuple(layer.self_attn.cache for layer in self.layers)
+        return tuple(mixer_of(layer).cache for layer in self.layers)
 
     def __repr__(self) -> str:
         return summary.as_text(self)
@@ -207,6 +256,19 @@ class CausalLM(nnx.Module):
             if (wrong := ids[(ids < 0) | (ids >= size)]).size:
                 raise InputError(f"Token id {wrong[0]} is outside the vocabulary, 0 to {size - 1}.")
         return jnp.asarray(tokens)
+
+
+def _connect_sources(mixers: Sequence[Any]) -> None:
+    """Tell each layer whose keys and values a later one reads."""
+    for index, mixer in enumerate(mixers):
+        if (source := getattr(mixer.cache, "source", None)) is None:
+            continue
+        if not 0 <= source < index or mixers[source].cache != dataclasses.replace(mixer.cache, source=None):
+            raise ConfigError(
+                f"Layer {index} cannot read the keys and values of layer {source}. That must be an earlier "
+                "layer with its own, of the same sizes and reach."
+            )
+        mixers[source].lends = source
 
 
 def _checked_by_mask(x_BTD: jax.Array, attention_mask: Any) -> jax.Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import qwix
 from flax import nnx
 
@@ -13,6 +14,7 @@ from tpu_models.kernels import matmul
 from tpu_models.layers.params import Frozen, Init, Spec, axes_of
 from tpu_models.layers.qat import rounded_by_rule
 from tpu_models.sharding import align_groups, mesh_under
+from weight_mapping.errors import InputError
 
 Axis = tuple[str | None, int]
 """A logical name and a size."""
@@ -113,19 +115,21 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
 class Embedding(Adaptable):
     """A table of token vectors, which is also the output head of a tied model.
 
-    An adapter changes what is looked up, and not the head.
+    An adapter and `scale` change what is looked up, and not the head.
     """
 
     input_axis = 1
 
-    def __init__(self, init: Init, tokens: int, width: int) -> None:
+    def __init__(self, init: Init, tokens: int, width: int, scale: float = 1.0) -> None:
         super().__init__(init, ("vocab", tokens), ("embed", width))
+        self.scale = scale
         self.dtype = jnp.dtype(init.dtype)
         self.lora = nnx.data(None)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         x = matmul.rows(self.weight.get_value(), ids, self.dtype)
-        return x if self.lora is None else self._adapted(x, self.lora.lookup(ids)).astype(self.dtype)
+        x = x if self.lora is None else self._adapted(x, self.lora.lookup(ids)).astype(self.dtype)
+        return x if self.scale == 1 else x * self.scale
 
     def matrix(self) -> jax.Array:
         return dequantize(self.weight.get_value()).T
@@ -133,6 +137,30 @@ class Embedding(Adaptable):
     def attend(self, x: jax.Array) -> jax.Array:
         """Float32 logits."""
         return matmul.matmul(x, self.weight.get_value(), self.activations)
+
+
+class LearnedPositions(nnx.Module):
+    """A vector for each position. It is no `Matrix`, so that no recipe quantizes it."""
+
+    def __init__(self, init: Init, positions: int, width: int) -> None:
+        self.weight = init((positions, width), Spec((None, "embed")))
+
+    def __call__(self, positions: jax.Array) -> jax.Array:
+        """NaN for a position outside the table."""
+        return self.weight[...].at[positions].get(mode="fill", wrap_negative_indices=False)
+
+    def check(self, length: int, position_ids: Any, segment_ids: Any) -> None:
+        """Refuse a dense call's positions if they are known to lie outside."""
+        given = segment_ids if position_ids is None else position_ids
+        if isinstance(given, jax.core.Tracer) or not getattr(given, "is_fully_addressable", True):
+            return
+        positions = np.array([length - 1] if position_ids is None else position_ids)
+        if position_ids is None and segment_ids is not None:
+            begins = np.diff(np.asarray(segment_ids), axis=1, prepend=-1) != 0
+            positions = np.arange(length) - np.maximum.accumulate(np.arange(length) * begins, axis=1)
+        count = self.weight.shape[0]
+        if (wrong := positions[(positions < 0) | (positions >= count)]).size:
+            raise InputError(f"Position {wrong.max()} is outside the model's {count} learned positions.")
 
 
 class GroupedLinear(Matrix):

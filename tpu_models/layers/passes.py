@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from tpu_models.cache import CacheSpec
-from tpu_models.kernels.base import Backend, Pages, Ragged
+from tpu_models.kernels.base import Backend, Pages, Ragged, notice
 from tpu_models.kernels.dense import dense_attention
 from tpu_models.kernels.tpu import flash
 from tpu_models.layers.remat import call_block
@@ -26,6 +26,12 @@ class Pass(ABC):
     """Which tokens are not padding; None if all."""
     additions: dict[int, jax.Array]
     """By a layer's index, a term to add to its output."""
+    shared: dict[str, Any]
+    """Arrays, by name, that the model or a layer leaves for the layers that follow."""
+    tokens: jax.Array | None
+    """The ids that the embeddings came from, for the model's `decode`."""
+    ahead: jax.Array | None
+    """How many later tokens each token sees in a `two_way` layer; None if none does."""
 
     def add_after(self, layer: int, term: jax.Array) -> None:
         self.additions[layer] = self.additions[layer] + term if layer in self.additions else term
@@ -41,7 +47,7 @@ class Pass(ABC):
         scale: float,
         sinks_N: jax.Array | None = None,
     ) -> jax.Array:
-        """Causal attention within `spec.reach`, as `[..., T, N, V]`."""
+        """Attention within `spec.reach`, causal but for `ahead`, as `[..., T, N, V]`."""
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         """Apply the decoder's layer of that index."""
@@ -60,6 +66,9 @@ class DensePass(Pass):
     live: jax.Array | None = None
     remat: bool = field(default=False, metadata={"static": True})
     additions: dict[int, jax.Array] = field(default_factory=dict)
+    shared: dict[str, Any] = field(default_factory=dict)
+    tokens: jax.Array | None = None
+    ahead: jax.Array | None = None
 
     @classmethod
     def of(
@@ -91,6 +100,18 @@ class DensePass(Pass):
         """The earliest token of its row that each token sees."""
         return jnp.arange(self.offsets.shape[1]) - self.offsets + spec.reach.first(self.offsets)
 
+    def last_visible(self, spec: CacheSpec) -> jax.Array | None:
+        """The latest token of its row that each token sees, if any sees past itself."""
+        if self.ahead is None or not spec.two_way:
+            return None
+        return jnp.arange(self.offsets.shape[1]) + self.ahead
+
+    def join(self, chosen: jax.Array) -> None:
+        """Let each run of chosen tokens in a sequence see itself both ways."""
+        index = jnp.arange(chosen.shape[1])
+        goes_on = chosen & jnp.roll(chosen & (self.offsets > 0), -1, axis=1)
+        self.ahead = jax.lax.cummin(jnp.where(goes_on, index[-1], index), axis=1, reverse=True) - index
+
     def attend(
         self,
         q_TNH: jax.Array,
@@ -102,11 +123,15 @@ class DensePass(Pass):
         sinks_N: jax.Array | None = None,
     ) -> jax.Array:
         values = k_TKH[..., : spec.stores.value_dim] if v_TKV is None else v_TKV
+        how: dict[str, Any] = {"scale": scale, "sinks_N": sinks_N, "softcap": spec.softcap}
+        last = self.last_visible(spec)
         if flash.serves(q_TNH):
-            how: dict[str, Any] = {"reach": spec.reach, "scale": scale, "sinks_N": sinks_N}
-            return flash.flash_attention(q_TNH, k_TKH, values, self.offsets, self.live, **how)
-        first = self.first_visible(spec)
-        return dense_attention(q_TNH, k_TKH, values, first, self.live, scale=scale, sinks_N=sinks_N)
+            if last is None:
+                return flash.flash_attention(
+                    q_TNH, k_TKH, values, self.offsets, self.live, reach=spec.reach, **how
+                )
+            notice("Dense attention over images that see both ways runs on plain XLA, which is slower.")
+        return dense_attention(q_TNH, k_TKH, values, self.first_visible(spec), self.live, last_BT=last, **how)
 
 
 @dataclass(kw_only=True)
@@ -140,13 +165,17 @@ class PagedPass(Pass):
     streams: dict[int, jax.Array] = field(default_factory=dict)
     """The input of each layer that has run, and the output of the last."""
     additions: dict[int, jax.Array] = field(default_factory=dict)
+    shared: dict[str, Any] = field(default_factory=dict)
+    tokens: jax.Array | None = None
+    ahead: jax.Array | None = None
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         group, pool = self.places[index]
         self.streams[index] = x
         with jax.named_scope(f"layers.{index}"):
-            x, self.pools[pool] = _run_layer(
-                layer, x, self.positions, self.live, self.backend, self.batches[group], self.pools[pool]
+            step = (self.positions, self.live, self.backend, self.batches[group])
+            x, self.pools[pool], self.shared = _run_layer(
+                layer, x, *step, self.pools[pool], self.shared, self.ahead
             )
         self.streams[index + 1] = x
         return x
@@ -162,7 +191,11 @@ class PagedPass(Pass):
         sinks_N: jax.Array | None = None,
     ) -> jax.Array:
         (batch,), (pages,) = self.batches, self.pools
-        result, self.pools[0] = self.backend.attend(
+        attend = self.backend.attend
+        if spec.two_way and self.ahead is not None:
+            attend = partial(self.backend.attend_both_ways, ahead_T=self.ahead)
+        # A layer with a `source` writes that layer's keys and values again, which changes nothing.
+        result, self.pools[0] = attend(
             q_TNH, k_TKH, v_TKV, pages, batch, spec=spec, scale=scale, sinks_N=sinks_N
         )
         return result
@@ -177,8 +210,10 @@ def _run_layer(
     backend: Backend,
     batch: Ragged,
     pages: Pages,
-) -> tuple[jax.Array, Pages]:
+    shared: dict[str, Any],
+    ahead: jax.Array | None,
+) -> tuple[jax.Array, Pages, dict[str, Any]]:
     """Jitted so that layers of one kind are traced once. Padding stays zero, which kernels skip."""
-    pass_ = PagedPass(positions, live, backend, [batch], [pages])
+    pass_ = PagedPass(positions, live, backend, [batch], [pages], shared=shared, ahead=ahead)
     x = jnp.where(live[:, None], layer(constrain(x, ("batch",)), pass_), 0)
-    return constrain(x, ("batch",)), pass_.pools[0]
+    return constrain(x, ("batch",)), pass_.pools[0], pass_.shared

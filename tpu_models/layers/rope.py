@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,18 @@ class Rope:
     """The plain rotation, and the base of the scaled ones."""
 
     rope_theta: Positive
+    partial_rotary_factor: Annotated[float, 0, 1] = 1.0
+    """The share of a head that is turned, from its start."""
+
+    def rotary_size(self, head_size: int) -> int:
+        """The `dim` of its frequencies, for heads of this size."""
+        return int(head_size * self.partial_rotary_factor)
+
+    def check(self, head_size: int) -> None:
+        size = self.rotary_size(head_size)
+        if size <= 0 or size % 2:
+            share = " times `partial_rotary_factor`" * (size != head_size)
+            raise ConfigError(f"The config is inconsistent: RoPE needs an even `head_dim`{share}.")
 
     @property
     def amplitude(self) -> float:
@@ -34,13 +46,16 @@ class Rope:
 
     def __call__(self, x_TNH: jax.Array, positions_T: jax.Array, *, adjacent: bool = False) -> jax.Array:
         """Rotate each pair: neighbours if `adjacent`, else one number from each half of the head."""
-        frequencies = self.frequencies_for(x_TNH.shape[-1], positions_T)
+        frequencies = self.frequencies_for(self.rotary_size(x_TNH.shape[-1]), positions_T)
         angles = positions_T[..., None, None].astype(jnp.float32) * frequencies
         return rotate(x_TNH, angles, self.amplitude, adjacent=adjacent)
 
 
 def rotate(x: jax.Array, angles: jax.Array, amplitude: float = 1.0, *, adjacent: bool = False) -> jax.Array:
-    """Turn the pairs of the last axis by `angles`, which is half as long."""
+    """Turn the pairs at the start of the last axis, one for each of `angles`. The rest stays."""
+    if (size := 2 * angles.shape[-1]) < x.shape[-1]:
+        turned = rotate(x[..., :size], angles, amplitude, adjacent=adjacent)
+        return jnp.concatenate([turned, x[..., size:]], axis=-1)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     # XLA takes a sine for cheap, and repeats it for every head and layer. It keeps the result of a division.
     length = (cos * cos + sin * sin) / amplitude
@@ -129,11 +144,67 @@ class YarnRope(Rope):
         return plain / self.factor * slowed + plain * (1 - slowed)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProportionalRope(Rope):
+    """Has the pairs and frequencies of a whole head, and turns only the fastest `partial_rotary_factor`."""
+
+    factor: Positive = 1.0
+
+    def rotary_size(self, head_size: int) -> int:
+        return head_size
+
+    def frequencies(self, dim: int) -> np.ndarray:
+        turned = np.arange(dim // 2) < self.partial_rotary_factor * dim // 2
+        return super().frequencies(dim) * turned / self.factor
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongRope(Rope):
+    """LongRoPE (arXiv 2402.13753). A sequence beyond the original context takes the long factors throughout.
+
+    A dense call goes by its largest position. An engine's step mixes sequences, so where one is long, its
+    positions are `[T, 2]`: each token's own, and the last that its request can reach.
+    """
+
+    factor: Positive
+    short_factor: tuple[Positive, ...]
+    long_factor: tuple[Positive, ...]
+    original_max_position_embeddings: Annotated[int, 2, 2**31 - 1]
+    attention_factor: float | None = None
+
+    @property
+    def amplitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        return math.sqrt(1 + math.log(max(self.factor, 1), self.original_max_position_embeddings))
+
+    def check(self, head_size: int) -> None:
+        super().check(head_size)
+        pairs = self.rotary_size(head_size) // 2
+        if {len(self.short_factor), len(self.long_factor)} != {pairs}:
+            raise ConfigError(f"The config's `short_factor` and `long_factor` need {pairs} values each.")
+
+    def frequencies(self, dim: int, long: bool = False) -> np.ndarray:
+        return super().frequencies(dim) / np.array(self.long_factor if long else self.short_factor, "f")
+
+    def __call__(self, x_TNH: jax.Array, positions_T: jax.Array, *, adjacent: bool = False) -> jax.Array:
+        last = positions_T.max() if x_TNH.ndim == 4 else jnp.zeros((), int)
+        if positions_T.ndim == x_TNH.ndim - 1:
+            positions_T, last = positions_T.T
+        dim = self.rotary_size(x_TNH.shape[-1])
+        is_long = last[..., None, None] >= self.original_max_position_embeddings
+        frequencies = jnp.where(is_long, self.frequencies(dim, long=True), self.frequencies(dim))
+        angles = positions_T[..., None, None].astype(jnp.float32) * frequencies
+        return rotate(x_TNH, angles, self.amplitude, adjacent=adjacent)
+
+
 _TYPES: dict[str, type[Rope]] = {
     "default": Rope,
     "dynamic": DynamicRope,
     "linear": LinearRope,
     "llama3": Llama3Rope,
+    "longrope": LongRope,
+    "proportional": ProportionalRope,
     "yarn": YarnRope,
 }
 
@@ -154,8 +225,11 @@ def read_axial_rope(config: Mapping[str, Any]) -> Rope:
     return rope
 
 
-def read_rope(config: Mapping[str, Any], theta: float, context: int) -> Rope:
-    """From `rope_parameters`, or from `rope_theta` and `rope_scaling`. `theta` is the model's default."""
+def read_rope(config: Mapping[str, Any], theta: float, context: int, partial: float | None = None) -> Rope:
+    """From `rope_parameters`, or from `rope_theta` and `rope_scaling`.
+
+    `theta` and `partial` are the model's defaults. With no `partial`, the model turns whole heads only.
+    """
     given = rope_settings(config)
     original = "original_max_position_embeddings"
     values = {"rope_theta": config.get("rope_theta") or theta, original: context}
@@ -164,8 +238,10 @@ def read_rope(config: Mapping[str, Any], theta: float, context: int) -> Rope:
     kind = values.get("rope_type", values.get("type", "default"))
     if str(kind) not in _TYPES:
         raise ConfigError(f"RoPE type {kind!r} is not supported. These are: {', '.join(_TYPES)}.")
-    if values.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise ConfigError("A `partial_rotary_factor` other than 1 is not supported.")
-    if kind == "yarn" and isinstance(values[original], int):
+    share = config.get("partial_rotary_factor")
+    share = values.setdefault("partial_rotary_factor", partial if share is None else share)
+    if partial is None and kind != "proportional" and share not in (None, 1):
+        raise ConfigError("This architecture takes no `partial_rotary_factor` other than 1.")
+    if kind in ("yarn", "longrope") and isinstance(values[original], int) and values[original]:
         values.setdefault("factor", context / values[original])
     return read(_TYPES[str(kind)], values | {"max_position_embeddings": context})

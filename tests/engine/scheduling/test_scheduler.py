@@ -227,3 +227,14 @@ def test_a_short_prompt_passes_a_long_one_in_steps_of_the_shared_size():
         world.step()
     assert small.completion.finish_reason == "length" and second_long.computed == 0
     assert long.computed > 64 and world.computed <= 64 + 10 + 2 * 18
+
+
+@pytest.mark.parametrize(
+    ("sliding", "full", "tables", "pools"), [(29, 5, 7, 5), (52, 10, 7, 10), (36, 12, 4, 12), (12, 13, 2, 13)]
+)
+def test_groups_are_padded_to_one_size(sliding, full, tables, pools):
+    specs = [CacheSpec(STORES, Sliding(4))] * sliding + [CacheSpec(STORES, Full())] * full
+    layout = Layout.of([*specs, CacheSpec(STORES, Sliding(4), source=3)])
+    assert (len(layout.groups), len(layout.pools)) == (tables, pools)
+    assert len(set(layout.places)) == len(specs) and layout.places[-1] == layout.places[3]
+    assert [layout.groups[group] for group, _ in layout.places[:-1]] == specs

@@ -11,7 +11,7 @@ from tpu_models.kernels.base import Backend
 from tpu_models.kernels.checks import tuning, verdicts
 from tpu_models.kernels.checks.cases import AttentionCase, Case, MatmulCase
 from tpu_models.kernels.sharded import Heads
-from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.decoder import CausalLM, mixer_of
 from tpu_models.layers.linear import Matrix
 from tpu_models.layers.mla import LatentAttention
 
@@ -37,16 +37,16 @@ def attention_cases(
     for layer, spec in zip(model.layers, model.cache_specs, strict=True):
         heads = Heads(spec.stores.heads, 1 if mesh is None else mesh.shape.get("model", 1))
         case = AttentionCase(
-            heads.share(spec),
+            heads.share(replace(spec, source=None)),
             heads.queries_each(model.config.num_attention_heads),
             settings.block_size,
             settings.kv_cache_dtype,
             _activation_dtype(backend, model),
-            sinks=getattr(layer.self_attn, "sinks", None) is not None,
+            sinks=getattr(mixer_of(layer), "sinks", None) is not None,
         )
         cases.append(case)
-        if isinstance(layer.self_attn, LatentAttention):
-            config = layer.self_attn.config
+        if isinstance(mixer_of(layer), LatentAttention):
+            config = mixer_of(layer).config
             cases.append(replace(case, expanded=(config.qk_nope_head_dim, config.v_head_dim)))
     return list(dict.fromkeys(cases))
 

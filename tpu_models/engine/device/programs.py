@@ -70,7 +70,8 @@ def programs(
         if batch.pending is not None:
             tokens = jnp.where(tokens <= PENDING, batch.pending[jnp.maximum(PENDING - tokens, 0)], tokens)
         pass_ = paged_pass(batch, backend, mesh, pools, layout)
-        x = model.embed(jnp.maximum(tokens, 0))
+        pass_.tokens = jnp.maximum(tokens, 0)
+        x = model.embed(pass_.tokens)
         for payload in batch.payloads:
             x = payload.apply(model, x, pass_)
         hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)

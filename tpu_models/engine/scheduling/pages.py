@@ -5,13 +5,15 @@ import math
 from array import array
 from bisect import bisect_right
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tpu_models.cache import CacheSpec
 from tpu_models.engine.requests.request import Request
+
+_FEW_TABLES = 6
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Layout:
 
     Layers with equal specs form groups of one size, each with its own table. The n-th layers of all groups
     share a pool, so a page id is the same memory whichever group takes it: what a window frees, full
-    attention can use.
+    attention can use. A kind's last group may have empty places. A layer with a `source` shares its place.
     """
 
     groups: tuple[CacheSpec, ...]
@@ -30,16 +32,19 @@ class Layout:
 
     @classmethod
     def of(cls, specs: Sequence[CacheSpec]) -> "Layout":
-        size = math.gcd(*Counter(specs).values())
+        size = _group_size(Counter(spec for spec in specs if spec.source is None).values())
         seen = Counter[CacheSpec]()
-        places = []
+        places: list[tuple[int, int]] = []
         groups: dict[Hashable, tuple[int, CacheSpec]] = {}
         pools: dict[Hashable, tuple[int, CacheSpec]] = {}
         for spec in specs:
+            if spec.source is not None:
+                places.append(places[spec.source])
+                continue
             turn, member = divmod(seen[spec], size)
             seen[spec] += 1
             group, _ = groups.setdefault((spec, turn), (len(groups), spec))
-            pool, _ = pools.setdefault((spec.stores, member), (len(pools), spec))
+            pool, _ = pools.setdefault((spec.stores, spec.two_way, member), (len(pools), spec))
             places.append((group, pool))
         group_specs, pool_specs = (tuple(spec for _, spec in found.values()) for found in (groups, pools))
         return cls(group_specs, pool_specs, tuple(places))
@@ -52,6 +57,14 @@ class Layout:
     def longest(self, pages: int, page_size: int, chunk: int, limit: int) -> int:
         """The longest sequence, up to `limit`, that so many pages can serve."""
         return bisect_right(range(1, limit + 1), pages, key=lambda n: self.max_pages(n, page_size, chunk))
+
+
+def _group_size(counts: Collection[int]) -> int:
+    """One that divides every kind's count if that makes few tables, and else the count that pads least."""
+    even = math.gcd(*counts)
+    if sum(counts) <= _FEW_TABLES * even:
+        return even
+    return min(counts, key=lambda size: (sum(-count % size for count in counts), -size))
 
 
 class PagePool:

@@ -50,8 +50,9 @@ class AttentionCase:
 
     def __str__(self) -> str:
         sinks = ", sinks" if self.sinks else ""
+        capped = ", a soft cap" if self.spec.softcap else ""
         return (
-            f"{self.heads} heads of {self.dtype} on {self.spec.stores}, {self.spec.reach}{sinks}, "
+            f"{self.heads} heads of {self.dtype} on {self.spec.stores}, {self.spec.reach}{sinks}{capped}, "
             f"pages of {self.page_size} {self.page_dtype}"
         )
 
@@ -93,7 +94,10 @@ class AttentionCase:
             return backend.attend(q, k, v, pages, batch, spec=spec, scale=scale, sinks_N=sinks_N)
 
         sequences = [self._inputs(rng, sum(counts)) for counts in zip(*steps, strict=True)]
-        expected = [plain_attention(*self._plain(*each, up), spec.reach, scale, sinks) for each in sequences]
+        expected = [
+            plain_attention(*self._plain(*each, up), spec.reach, scale, sinks, spec.softcap)
+            for each in sequences
+        ]
         pages = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), pages)
         lengths = np.zeros(3, np.int32)
         for counts in steps:
@@ -242,7 +246,13 @@ def exact_normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
 
 
 def plain_attention(
-    q_NTH: np.ndarray, k_KTH: np.ndarray, v_KTV: np.ndarray, reach: Reach, scale: float, sinks_N: Any
+    q_NTH: np.ndarray,
+    k_KTH: np.ndarray,
+    v_KTV: np.ndarray,
+    reach: Reach,
+    scale: float,
+    sinks_N: Any,
+    softcap: float | None = None,
 ) -> np.ndarray:
     """Of one whole sequence, as `[T, N, V]`."""
     position = np.arange(q_NTH.shape[1])
@@ -250,7 +260,8 @@ def plain_attention(
     heads = []
     for head, q in enumerate(q_NTH):
         shared = head * len(k_KTH) // len(q_NTH)
-        scores = np.where(seen, q @ k_KTH[shared].T * scale, -np.inf)
+        scores = q @ k_KTH[shared].T * scale
+        scores = np.where(seen, softcap * np.tanh(scores / softcap) if softcap else scores, -np.inf)
         peak = scores.max(-1, keepdims=True)
         odds = np.exp(scores - peak)
         total = odds.sum(-1, keepdims=True) + (0 if sinks_N is None else np.exp(sinks_N[head] - peak))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -104,20 +104,38 @@ class CpuBackend(Backend):
         scale: float,
         sinks_N: jax.Array | None,
     ) -> tuple[jax.Array, Pages]:
+        how: dict[str, Any] = {"spec": spec, "scale": scale, "sinks_N": sinks_N}
+        return self.attend_both_ways(q_TNH, k_TKH, v_TKH, pages, batch, ahead_T=None, **how)
+
+    def attend_both_ways(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKH: jax.Array | None,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+        sinks_N: jax.Array | None,
+        ahead_T: jax.Array | None,
+    ) -> tuple[jax.Array, Pages]:
         if not isinstance(pages, Pool):
-            return XlaBackend().attend(
-                q_TNH, k_TKH, v_TKH, pages, batch, spec=spec, scale=scale, sinks_N=sinks_N
-            )
+            how: dict[str, Any] = {"spec": spec, "scale": scale, "sinks_N": sinks_N, "ahead_T": ahead_T}
+            return XlaBackend().attend_both_ways(q_TNH, k_TKH, v_TKH, pages, batch, **how)
         latent = isinstance(spec.stores, Latent)
         if latent != (v_TKH is None):
             raise ConfigError("A latent cache takes no values, and every other cache needs them.")
         reach = _REACHES.index(type(spec.reach)), getattr(spec.reach, "size", 1)
-        settings = (library.TYPES.index(pages.dtype), pages.page_size, latent, *reach)
+        settings = [library.TYPES.index(pages.dtype), pages.page_size, latent, *reach]
+        if spec.softcap or ahead_T is not None:
+            settings += [int(np.float32(spec.softcap or 0).view(np.int32)), ahead_T is not None]
         results = (
             jax.ShapeDtypeStruct((*q_TNH.shape[:2], spec.stores.value_dim), jnp.float32),
             jax.ShapeDtypeStruct(pages.data.shape, jnp.uint8),
         )
         q, k, *rest = (x.astype(jnp.float32) for x in (q_TNH, k_TKH, v_TKH, sinks_N) if x is not None)
+        rest = rest if ahead_T is None else [ahead_T, *rest]
         call = library.call("attend", self.isa, settings, results, input_output_aliases={0: 1})
         out, data = call(pages.data, q, k, *batch, *rest, scale=np.float32(scale))
         return out.astype(q_TNH.dtype), dataclasses.replace(pages, data=data)

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 
 from tpu_models.cache import KV, CacheSpec, Latent
 from tpu_models.kernels.base import AttentionShape, Ragged, TileSizes
-from tpu_models.kernels.dense import MASKED
+from tpu_models.kernels.dense import MASKED, capped
 from tpu_models.kernels.gpu.blocks import Tiling, divide, dot, launch, load, ragged_tiles, side, store
 from tpu_models.kernels.xla import Store
 
@@ -122,6 +122,7 @@ def paged_attention(
                 keys = [read(pools[0], *part) for part in parts]
                 products = [dot(a, b, transposed=True) for a, b in zip(queries, keys, strict=True)]
                 scores = scaled(sum(products[1:], products[0]), pools[0]) * (scale * _LOG2_E)
+                scores = capped(scores, spec.softcap and spec.softcap * _LOG2_E)
                 seen = (context[None] >= first[:, None]) & (context[None] <= position[:, None])
                 scores = jnp.where(seen, scores, -jnp.inf)
                 new_peak = jnp.maximum(peak, scores.max(1))

@@ -80,6 +80,10 @@ class GpuBackend(XlaBackend):
         settings: dict[str, Any] = {"spec": spec, "scale": scale, "tiles": tiles, "interpret": self.interpret}
         return paged_attention(q_TNH, pages, batch, sinks_N=sinks_N, **settings), pages
 
+    def attend_both_ways(self, *arguments: Any, **how: Any) -> tuple[jax.Array, tuple[Store, ...]]:
+        notice("A step with an image that sees both ways attends on plain XLA, which is slower.")
+        return super().attend_both_ways(*arguments, **how)
+
     def _obstacle(self, array: Any) -> str | None:
         needed = _NEEDS.get(array.dtype.name, min(_NEEDS.values()))
         if not self.interpret and _capability() < needed:

@@ -83,7 +83,9 @@ def _kernel(
     lengths, table, starts, distribution = library.metadata(batch)
     layout = configs.KVLayout["SEQ_ALONG_LANE" if paging.tokens_in_lanes else "HEAD_ALONG_SUBLANE"]
     lowest = float(jnp.finfo(jnp.float32).min)
-    model = configs.ModelConfigs(heads, kv_heads, size, lowest, sm_scale=scale, sliding_window=window)
+    model = configs.ModelConfigs(
+        heads, kv_heads, size, lowest, sm_scale=scale, sliding_window=window, soft_cap=paging.spec.softcap
+    )
     serving = configs.ServingConfigs(
         num_seqs=len(lengths),
         page_size=paging.size,
@@ -130,7 +132,12 @@ def _reference(
     window: int | None,
 ) -> tuple[jax.Array, jax.Array]:
     attend = library.load().ops.ragged_paged_attention
-    options: dict[str, Any] = {"sm_scale": scale, "sliding_window": window, "implementation": "reference"}
+    options: dict[str, Any] = {
+        "sm_scale": scale,
+        "sliding_window": window,
+        "soft_cap": paging.spec.softcap,
+        "implementation": "reference",
+    }
     if not paging.tokens_in_lanes:
         return attend(q, k, v, pages, *library.metadata(batch), sinks, **options)
     # tokamax's reference knows the other layout alone, so this writes the pages and gives it a decoded copy.

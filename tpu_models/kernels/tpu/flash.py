@@ -32,7 +32,7 @@ def serves(q: jax.Array) -> bool:
     return flash_works(q.shape[-1])
 
 
-@partial(jax.jit, static_argnames=("reach", "scale", "interpret"))
+@partial(jax.jit, static_argnames=("reach", "scale", "softcap", "interpret"))
 def flash_attention(
     q_BTNH: jax.Array,
     k_BTKH: jax.Array,
@@ -43,6 +43,7 @@ def flash_attention(
     reach: Reach,
     scale: float,
     sinks_N: jax.Array | None,
+    softcap: float | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """A token lies `offsets_BT` into its sequence, whose live tokens it sees within `reach`."""
@@ -62,6 +63,7 @@ def flash_attention(
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * q.shape[2]),
             block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),
+            attn_logits_soft_cap=softcap,
             interpret=interpret,
         )
         q, k, v = (jnp.pad(x, (*padding, (0, 0), (0, 0))).swapaxes(1, 2) for x in (q, k, v))

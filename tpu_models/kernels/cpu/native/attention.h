@@ -5,7 +5,6 @@
 
 namespace kernels::LEVEL {
 
-constexpr float kLog2E = 1.44269504f;
 constexpr int64_t kMostSplitFloats = 16 << 20;
 
 // Some of the queries that share a key head, counted by token and then by query head.
@@ -96,7 +95,7 @@ class Attender {
           const int64_t first = i * Queries::kMost, end = std::min(rows, first + Queries::kMost);
           blocks.push_back({&sequence, head, first, static_cast<int>(end - first),
                             pool_.slot(step_.reach.first(position(sequence, first))) / kSegment,
-                            pool_.slot(position(sequence, end - 1)) / kSegment + 1});
+                            pool_.slot(last_seen(sequence, end - 1)) / kSegment + 1});
         }
       }
     }
@@ -105,6 +104,9 @@ class Attender {
 
   int64_t position(const Sequence& sequence, int64_t row) const {
     return sequence.length - sequence.tokens + row / group_;
+  }
+  int64_t last_seen(const Sequence& sequence, int64_t row) const {
+    return position(sequence, row) + (step_.ahead ? step_.ahead[sequence.start + row / group_] : 0);
   }
   int64_t query_head(const Block& block, int r) const {
     return block.head * group_ + (block.first + r) % group_;
@@ -127,6 +129,7 @@ class Attender {
     Queries queries;
     queries.q = q;
     queries.rows = block.rows;
+    queries.softcap = step_.softcap;
     for (int r = 0; r < block.rows; ++r) {
       const float* from = step_.q + query_index(block, r) * dim;
       for (int64_t d = 0; d < dim; d += kLanes) {
@@ -134,7 +137,7 @@ class Attender {
       }
       const int64_t at = position(*block.sequence, block.first + r);
       queries.first[r] = pool_.slot(step_.reach.first(at));
-      queries.end[r] = pool_.slot(at) + 1;
+      queries.end[r] = pool_.slot(last_seen(*block.sequence, block.first + r)) + 1;
     }
     return queries;
   }

@@ -1,4 +1,5 @@
 // The library's entry points. Handlers check every size and index before a kernel relies on it.
+#include <cstring>
 #include <stdexcept>
 
 #include "levels.h"
@@ -160,18 +161,25 @@ std::vector<Sequence> parse_sequences(const Attention& step, int64_t tokens, con
                         one.table + ceil_div(one.length, page_size),
                         [&](int32_t page) { return page >= 0 && page < step.pool.pages; }),
             "A page id is outside the pool.");
+    for (int64_t t = 0, last = 0; step.ahead && t < one.tokens; ++t) {
+      const int64_t own = t + step.ahead[one.start + t];
+      require(own >= std::max(t, last) && own < one.tokens, "A row sees beyond its step or its successor.");
+      last = own;
+    }
     sequences.push_back(one);
   }
   return sequences;
 }
 
-// The remaining arrays are the values, unless the cache is latent, and then the sinks if there are any.
+// The remaining arrays, each where there is one: how far rows see ahead, the values, and the sinks.
 ffi::Error attend(ffi::ThreadPool threads, Settings s, float scale, Bytes pages, Floats q, Floats k,
                   Ints starts, Ints lengths, Ints table, ffi::RemainingArgs rest, ffi::Result<Floats> out,
                   ffi::Result<Bytes> updated) {
   return guarded(threads, s, [&](const Level& level, const Team& team) {
     using T = Type;
-    require(s.size() == 6 && s[2] > 0 && s[4] >= Reach::kFull && s[4] <= Reach::kChunked && s[5] > 0,
+    const bool extended = s.size() == 8;  // By a soft cap's bits, and whether rows see ahead.
+    require((s.size() == 6 || extended) && s[2] > 0 && s[4] >= Reach::kFull && s[4] <= Reach::kChunked &&
+                s[5] > 0,
             "The attention settings are invalid.");
     const int64_t tokens = size(q, 0), heads = size(q, 1);
     const Pool pool = {type(s[1], {T::kF32, T::kBF16, T::kF16, T::kFP8, T::kInt8}),
@@ -202,6 +210,15 @@ ffi::Error attend(ffi::ThreadPool threads, Settings s, float scale, Bytes pages,
                       pool,
                       {}};
     size_t next = 0;
+    if (extended) {
+      const int32_t bits = s[6];
+      std::memcpy(&step.softcap, &bits, sizeof bits);
+    }
+    if (extended && s[7]) {
+      const Ints ahead = value(rest.get<Ints>(next++));
+      require(has_shape(ahead, {tokens}), "Each row must say how far ahead it sees.");
+      step.ahead = ahead.typed_data();
+    }
     if (!pool.latent) {
       const Floats v = value(rest.get<Floats>(next++));
       require(has_shape(v, {tokens, pool.heads, pool.dim}), "The values do not fit the keys.");

@@ -104,6 +104,8 @@ struct Attention {
   Reach reach;
   Pool pool;
   std::vector<Sequence> sequences;
+  float softcap = 0;               // Zero for none.
+  const int32_t* ahead = nullptr;  // For each row, how many later rows it sees.
 };
 
 // The kernels, as compiled for one instruction set.

@@ -8,6 +8,7 @@
 
 namespace kernels::LEVEL {
 
+constexpr float kLog2E = 1.44269504f;
 constexpr int kSegment = 128, kSegmentUnits = kSegment / kUnit, kUnitVectors = kUnit / kLanes;
 constexpr int kQueryRows = std::min(kFloatRows, 6);  // Of a register tile.
 
@@ -21,6 +22,7 @@ struct Queries {
   static constexpr int kMost = 48;
   const float* q;  // [rows][dim], scaled
   int rows;
+  float softcap;  // Zero for none.
   int64_t first[kMost], end[kMost];
 };
 
@@ -33,6 +35,13 @@ INLINE Floats exp2_negative(Floats x) {
     power = fma(power, fraction, splat(c));
   }
   return power * as<Floats>((as<Words>(shifted) + 127) << 23);
+}
+
+// cap * tanh(score / cap), for a score that is in base two before and after.
+INLINE Floats capped(Floats x, float cap) {
+  const Floats decay = exp2_negative(max(x, -x) * (-2 / cap));
+  const Floats size = (1 - decay) / (1 + decay) * (cap * kLog2E);
+  return x < 0 ? -size : size;
 }
 
 template <Type kType>
@@ -138,6 +147,9 @@ class Segment {
   // Turns a row's scores into weights, which are zero wherever the row must not look.
   Partial soften(float* scores, int row, int begin, int end) const {
     begin = begin / kLanes * kLanes, end = round_up(end, kLanes);
+    for (int s = begin; queries_.softcap && s < end; s += kLanes) {
+      store(scores + s, capped(load<Floats>(scores + s), queries_.softcap));
+    }
     std::fill(scores + begin, scores + local(queries_.first[row]), kHidden);
     std::fill(scores + std::max(begin, local(queries_.end[row])), scores + end, kHidden);
     if (pool_.page_size % kUnit) {
