@@ -27,8 +27,11 @@ TOKENIZERS = (
     *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "tiktoken.model"),
 )
 """A folder with a tokenizer has one of these."""
+_MODELOPT = "hf_quant_config.json"
+QUANTIZERS = ("quantize_config.json", _MODELOPT)
+"""Settings that quantizers leave beside the config."""
 _READ_BY_LOADERS = (
-    *(CONFIG, "generation_config.json", "quantize_config.json", "chat_template.jinja", "chat_template.json"),
+    *(CONFIG, "generation_config.json", *QUANTIZERS, "chat_template.jinja", "chat_template.json"),
     *(*TOKENIZERS, "tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.*.json", "tokenizer.model.v*", "*.tiktoken", "*.spm", "bpe.codes"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
@@ -100,7 +103,10 @@ def read_config(folder: Path) -> dict:
                 f"{folder} is an unfinished checkpoint. Run the command that wrote it again."
             )
         raise no_config(names, folder)
-    return read_json(folder / CONFIG)
+    config = read_json(folder / CONFIG)
+    if _MODELOPT in names and not config.get("quantization_config"):  # Early releases declare it only there.
+        config["quantization_config"] = {"quant_method": "modelopt", **read_json(folder / _MODELOPT)}
+    return config
 
 
 def no_config(names: Collection[str], where: object) -> CheckpointError:

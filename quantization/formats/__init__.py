@@ -8,12 +8,13 @@ from quantization.formats.base import Format
 from quantization.formats.compressed import CompressedTensors
 from quantization.formats.fp8 import BlockFP8
 from quantization.formats.gptq import GPTQ
+from quantization.formats.modelopt import ModelOpt
 from quantization.formats.mxfp4 import MXFP4
 from weight_mapping.errors import ConfigError
 
 __all__ = ["Format", "find"]
 
-_FORMATS = {format.method: format for format in (AWQ, CompressedTensors, BlockFP8, GPTQ, MXFP4)}
+_FORMATS = {format.method: format for format in (AWQ, CompressedTensors, BlockFP8, GPTQ, ModelOpt, MXFP4)}
 
 
 def find(config: Mapping[str, Any]) -> Format | None:
@@ -39,4 +40,6 @@ def _unnamed(settings: Mapping[str, Any]) -> str:
     """A name for the formats whose configs give none."""
     if settings.keys() & {"load_in_4bit", "load_in_8bit"}:
         return "bitsandbytes"
+    if settings.keys() & {"quant_algo", "quantization"}:
+        return "modelopt"
     return "mlx" if {"bits", "group_size"} <= settings.keys() else "a format with no quant_method"

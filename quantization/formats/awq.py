@@ -40,7 +40,7 @@ class AWQ(Format):
         scale, zeros = (self._layout.spread(part, codes.shape) for part in (scale, zeros))
         return module + ".weight", Stored(codes, scale, zeros)
 
-    def _encode(self, name: str, weight: Stored) -> dict[str, Tensor]:
+    def _encode(self, name: str, weight: Stored, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
         assert weight.zero_point is not None
         module = name.removesuffix(".weight")
         return {

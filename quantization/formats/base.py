@@ -3,8 +3,9 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -108,7 +109,7 @@ class Format(ABC):
     """How the inputs of the layers with int8 codes are quantized."""
     _UNUSED = (
         *(".input_scale", ".input_zero_point", ".output_scale", ".activation_scale", "_activation_scale"),
-        *(".k_scale", ".v_scale", ".kv_scale"),
+        *(".input_global_scale", ".k_scale", ".v_scale", ".kv_scale"),
     )
 
     @abstractmethod
@@ -135,11 +136,13 @@ class Format(ABC):
                 raise CheckpointError(f"{name} is {tensor.dtype}, but its {self.method} scales are missing.")
         return {**source.left, **decoded}, source.extras
 
-    def encode(self, weights: Mapping[str, Weight], extras: Collection[str] = ()) -> dict[str, Tensor]:
+    def encode(
+        self, weights: Mapping[str, Weight], extras: Mapping[str, Tensor] = MappingProxyType({})
+    ) -> dict[str, Tensor]:
         """The inverse of `decode`, bit for bit once the `extras` are laid over it. Nothing is read."""
         stored: dict[str, Any] = {}
         for name, weight in weights.items():
-            stored |= self._encode(name, weight) if isinstance(weight, Stored) else {name: weight}
+            stored |= self._encode(name, weight, extras) if isinstance(weight, Stored) else {name: weight}
         return stored
 
     @abstractmethod
@@ -147,7 +150,7 @@ class Format(ABC):
         """If `name` is the tensor that marks a quantized weight: claim its parts, and name the result."""
 
     @abstractmethod
-    def _encode(self, name: str, weight: Stored) -> dict[str, Tensor]: ...
+    def _encode(self, name: str, weight: Stored, extras: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
 
     def _choice(self, settings: Mapping[str, Any], key: str, default: Any, *others: Any) -> Any:
         """A setting that must have one of these values."""
@@ -157,6 +160,12 @@ class Format(ABC):
             supported = " or ".join(map(repr, (default, *others)))
             raise ConfigError(f"{self.method} with {key}={value!r} is not supported, only {supported}.")
         return value
+
+    def _section(self, settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+        section = settings.get(key) or {}
+        if not isinstance(section, Mapping):
+            raise ConfigError(f"{self.method} needs an object for {key}, not {section!r}.")
+        return section
 
     def _size(self, value: Any, key: str) -> int | None:
         """A group or block size, where -1 means the whole axis."""

@@ -1,4 +1,4 @@
-"""`quant_method: compressed-tensors`: FP8 and int8 codes as they are, or integers packed into words."""
+"""`quant_method: compressed-tensors`: plain FP8 and int8 codes, integers packed into words, or NVFP4."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from quantization import views
+from quantization.formats import nvfp4
 from quantization.formats.base import FLOATS, WORDS, Format, Layout, Source
 from quantization.formats.integers import BITS, CODES, scatter_inputs, signed, sort_inputs, unsigned
 from quantization.tensor import FP8, INT8, Activations, Stored
@@ -15,7 +16,10 @@ from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.tensor import InMemory, Tensor
 
 _PACKED = "pack-quantized"
-_STORAGE = ("naive-quantized", "int-quantized", "float-quantized", _PACKED)
+_PAIRS = "nvfp4-pack-quantized"
+_STORAGE = ("naive-quantized", "int-quantized", "float-quantized", _PACKED, _PAIRS)
+_SCATTERED = ("group", "dynamic", True)
+_NVFP4 = nvfp4.Spelling(codes="_packed", matrix_scale="_global_scale", divides=True)
 
 
 @dataclass(frozen=True)
@@ -66,17 +70,20 @@ class CompressedTensors(Format):
         group = None if module in self._ignore else self._find(module)
         return group.layout if group else None
 
-    def _section(self, settings: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-        section = settings.get(key) or {}
-        if not isinstance(section, Mapping):
-            raise ConfigError(f"compressed-tensors needs an object for {key}, not {section!r}.")
-        return section
-
     def _group(self, settings: Mapping[str, Any], storage: str) -> _Group:
         weights, inputs = self._section(settings, "weights"), self._section(settings, "input_activations")
         if not weights or settings.get("output_activations"):
             raise ConfigError("compressed-tensors groups must quantize weights, and not output_activations.")
-        packed = self._choice({"format": settings.get("format") or storage}, "format", *_STORAGE) == _PACKED
+        targets = _Modules.parse(self._names(settings, "targets"))
+        storage = self._choice({"format": settings.get("format") or storage}, "format", *_STORAGE)
+        if storage == _PAIRS:
+            wanted = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "symmetric": True}
+            for key, value in (wanted | {"group_size": nvfp4.GROUP}).items():
+                self._choice(weights, key, value)
+            if weights.get("actorder") in _SCATTERED:
+                raise ConfigError("compressed-tensors with NVFP4 and an actorder by group is not supported.")
+            return _Group(targets, nvfp4.LAYOUT, packed=True, activations=None)
+        packed = storage == _PACKED
         integer = self._choice(weights, "type", "int", *([] if packed else ["float"])) == "int"
         bits = self._choice(weights, "num_bits", 8, *([4] if packed else []))
         symmetric = self._choice(weights, "symmetric", True, *([False] if integer else []))
@@ -94,13 +101,13 @@ class CompressedTensors(Format):
                 block = 1, self._size(size, "group_size")
             case _:
                 block = self._block(weights.get("block_structure"), "block_structure")
-        ordered = weights.get("actorder") in ("group", "dynamic", True) and block[1] is not None
+        ordered = weights.get("actorder") in _SCATTERED and block[1] is not None
         layout = Layout(CODES[bits] if integer else FP8, *block, zero_point=not symmetric, ordered=ordered)
         self._choice(inputs, "num_bits", 8)
         # Activations only gain from being quantized where that allows an integer matmul.
         dynamic = inputs.get("type") == "int" and inputs.get("dynamic") and inputs.get("strategy") == "token"
         activations = Activations("int8") if dynamic and inputs.get("symmetric", True) else None
-        return _Group(_Modules.parse(self._names(settings, "targets")), layout, packed, activations)
+        return _Group(targets, layout, packed, activations)
 
     def _find(self, module: str) -> _Group | None:
         """A group that names the module comes before one that names its class."""
@@ -118,6 +125,8 @@ class CompressedTensors(Format):
             return None
         weight = name.removesuffix("_scale")
         group = self._stored_as(weight.removesuffix(".weight"))
+        if group.layout is nvfp4.LAYOUT:
+            return weight, _NVFP4.decode(weight, source)
         layout, zeros, order = group.layout, None, None
         if group.packed:
             bits = BITS[layout.codes]
@@ -137,9 +146,11 @@ class CompressedTensors(Format):
             codes, order = sort_inputs(codes, source.carry(index, WORDS, codes.shape[1:]), layout, index)
         return weight, Stored(codes, source.blockwise(name, FLOATS, layout, codes.shape), zeros, order)
 
-    def _encode(self, name: str, weight: Stored) -> dict[str, Tensor]:
+    def _encode(self, name: str, weight: Stored, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
         group = self._stored_as(name.removesuffix(".weight"))
         layout = group.layout
+        if layout is nvfp4.LAYOUT:
+            return _NVFP4.encode(name, weight, extras)
 
         def gather(part: Tensor) -> Tensor:
             part = layout.gather(part, weight.shape)

@@ -1,6 +1,6 @@
 """`quant_method: fp8`: e4m3 codes with a scale per block (DeepSeek, Qwen3) or per tensor."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -8,7 +8,7 @@ import numpy as np
 
 from quantization import views
 from quantization.formats.base import FLOATS, Format, Layout, Source
-from quantization.tensor import F32, FP8, Stored, Weight
+from quantization.tensor import F32, FP8, Stored
 from weight_mapping.tensor import Tensor
 
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -33,14 +33,6 @@ class BlockFP8(Format):
     def layout(self, name: str) -> Layout | None:
         return None if self._float.search(name) else self._layout
 
-    def encode(self, weights: Mapping[str, Weight], extras: Collection[str] = ()) -> dict[str, Tensor]:
-        """Scales that the source spelled in the other way are among the extras."""
-        stored = super().encode(weights)
-        for name in weights:
-            if name + "_scale" in extras or name + "_scale_inv" in extras:
-                stored.pop(name + self._suffix, None)
-        return stored
-
     def _decode(self, name: str, source: Source) -> tuple[str, Stored] | None:
         if not name.endswith(_SUFFIXES):
             return None
@@ -54,7 +46,9 @@ class BlockFP8(Format):
             scale = views.mapped(scale, F32, lambda part: part.view(_E8M0).astype(F32))
         return weight, Stored(codes, scale)
 
-    def _encode(self, name: str, weight: Stored) -> dict[str, Tensor]:
+    def _encode(self, name: str, weight: Stored, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if any(name + suffix in extras for suffix in ("_scale", "_scale_inv")):  # In the source's spelling.
+            return {name: weight.codes}
         scale = self._layout.gather(weight.scale, weight.shape)
         if self._suffix == "_scale":
             scale = views.reshaped(scale, ())

@@ -48,7 +48,7 @@ class GPTQ(Format):
             codes, order = sort_inputs(codes, source.carry(index, WORDS, codes.shape[1:]), layout, index)
         return module + ".weight", Stored(codes, scale, zeros, order)
 
-    def _encode(self, name: str, weight: Stored) -> dict[str, Tensor]:
+    def _encode(self, name: str, weight: Stored, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
         assert weight.zero_point is not None
         module, bits, layout = name.removesuffix(".weight"), self._bits, self._layout
         codes, groups = scatter_inputs(weight, layout)

@@ -38,7 +38,7 @@ class MXFP4(Format):
         codes = views.transposed(views.mapped(fields, FP4, np.asarray))
         return weight, Stored(codes, views.transposed(views.mapped(exponents, BF16, _powers)))
 
-    def _encode(self, name: str, weight: Stored) -> dict[str, Tensor]:
+    def _encode(self, name: str, weight: Stored, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
         experts, inputs, outputs = weight.shape
         fields = views.mapped(views.transposed(weight.codes), np.uint8, np.asarray)
         blocks = views.reshaped(

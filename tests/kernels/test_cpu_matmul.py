@@ -51,6 +51,8 @@ FORMATS = {
     "fp8-blocks": Format("float8_e4m3fn", 64, output_group=10),
     "fp8-w8a8": Format("float8_e4m3fn", activations=FP8),
     "mxfp4": Format("float4_e2m1fn", 32, "exponent"),
+    "nvfp4": Format("float4_e2m1fn", 16, inputs=176),
+    "nvfp4-a8": Format("float4_e2m1fn", 16, activations=A8),
     "fp4-a8": Format("float4_e2m1fn", 32, "bfloat16", A8),
     "fp4-g256": Format("float4_e2m1fn", 256, activations=FP8, inputs=512),
 }
@@ -191,7 +193,9 @@ def test_a_nan_stays_in_its_row(backend, name):
     assert np.isnan(result[1]).all() and np.isfinite(result[[0, 2]]).all()
 
 
-@pytest.mark.parametrize(("name", "bits"), [("mxfp4", 4.25), ("w4a8-g32", 4.5), ("w8a8-g32", 8.5)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("mxfp4", 4.25), ("nvfp4", 6), ("w4a8-g32", 4.5), ("w8a8-g32", 8.5)]
+)
 def test_packed_weights_are_no_wider_than_their_format(backend, name, bits):
     weight, values = make(FORMATS[name], outputs=64)
     leaves = jax.tree.leaves(backend.pack(weight, FORMATS[name].activations))

@@ -23,6 +23,7 @@ FORMATS = {
     "int4": (F32, INT4, F32, None, True),
     "int4-g128": (F16, INT4, F16, 128, True),
     "mxfp4": (BF16, FP4, BF16, 32, False),
+    "nvfp4": (BF16, FP4, F32, 16, False),
 }
 # Of the largest result. Weights with small groups are rounded to the input's dtype.
 TOLERANCE = {F32: 1e-5, F16: 2**-10, BF16: 2**-7}

@@ -83,6 +83,26 @@ def mxfp4(rng, name, shape):
     return {name + "_blocks": blocks, name + "_scales": exponents}, result
 
 
+def nvfp4(rng, name, shape, *, codes, outer, dtype=FP8):
+    """ModelOpt's `_scale_2` multiplies, and compressed-tensors' `_global_scale` divides."""
+    pairs = rng.integers(0, 256, (shape[0], shape[1] // 2), np.uint8)
+    scale = (448 * rng.uniform(0, 1, (shape[0], shape[1] // 16)) ** 2).astype(FP8)
+    scale[0, 0] = 2.0**-9
+    number = scales(rng, (), shape[1], 600, np.float32)
+    if outer == "_global_scale":
+        number = (1 / number).reshape(1)
+    table = np.array(E2M1 + [-value for value in E2M1], np.float32)
+    result = np.empty(shape, np.float32)
+    for i in range(shape[1]):
+        byte = pairs[:, i // 2]
+        group = scale[:, i // 16].astype(np.float32)
+        group = group / number if outer == "_global_scale" else group * number
+        result[:, i] = table[byte >> 4 if i % 2 else byte & 15] * group
+    unused = name.replace(".weight", ".input" + outer.removesuffix("_2"))
+    stored = {name + codes: pairs, name + "_scale": scale.view(dtype), name + outer: np.asarray(number)}
+    return stored | {unused: np.ones_like(number)}, result
+
+
 def integers(rng, shape, bits, group, shuffle):
     """Unsigned codes, zeros that include both extremes, scales, and each input's group."""
     outputs, inputs = shape
@@ -141,6 +161,11 @@ def compressed_config(storage, kind, bits, strategy, inputs=False, **more):
     }
 
 
+def modelopt_config(algorithm, **more):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"], **more}
+
+
+modelopt_nvfp4 = partial(nvfp4, codes="", outer="_scale_2")
 inverse = partial(plain, suffix="_scale_inv")
 
 FORMATS = {
@@ -152,6 +177,13 @@ FORMATS = {
     "fp8-ue8m0": (fp8_config([32, 32]) | {"scale_fmt": "ue8m0"}, partial(power_fp8, dtype=E8M0)),
     "fp8-ue8m0-bytes": (fp8_config([32, 32]) | {"scale_fmt": "ue8m0"}, partial(power_fp8, dtype=np.uint8)),
     "mxfp4": ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, mxfp4),
+    "modelopt-nvfp4": (modelopt_config("NVFP4"), modelopt_nvfp4),
+    "modelopt-nvfp4-bytes": (modelopt_config("NVFP4"), partial(modelopt_nvfp4, dtype=np.uint8)),
+    "modelopt-fp8": (modelopt_config("FP8"), partial(plain, block=(None, None), dtype=np.float32, scalar=())),
+    "compressed-nvfp4": (
+        compressed_config("nvfp4-pack", "float", 4, "tensor_group", group_size=16),
+        partial(nvfp4, codes="_packed", outer="_global_scale"),
+    ),
     "awq": (
         {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True},
         partial(awq, group=32),

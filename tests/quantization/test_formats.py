@@ -5,7 +5,7 @@ import pytest
 
 from quantization import formats, ops
 from quantization.tensor import Activations, Stored
-from tests.quantization.published import FORMATS, compressed_config, fp8_config, gptq_config
+from tests.quantization.published import FORMATS, compressed_config, fp8_config, gptq_config, modelopt_config
 from weight_mapping.arrays import materialize
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.tensor import InMemory, whole
@@ -127,6 +127,30 @@ def test_mxfp4_agrees_with_transformers():
     np.testing.assert_array_equal(values_of(decode(settings, stored)[0][name]), expected)
 
 
+def test_nvfp4_has_the_first_input_in_the_low_half_of_a_byte():
+    stored = {
+        NAME: np.array([[0x21, 0xF7] * 4], "u1"),
+        NAME + "_scale": np.array([[4]], ml_dtypes.float8_e4m3fn),
+        NAME + "_scale_2": np.array(0.5, "f4"),
+    }
+    assert values_of(decode(modelopt_config("NVFP4"), stored)[0][NAME])[0, :4].tolist() == [1, 2, 12, -12]
+    for number in (0, np.nan, [1, 2]):
+        with pytest.raises(CheckpointError, match="weight_scale_2"):
+            wrong = stored | {NAME + "_scale_2": np.array(number, "f4")}
+            values_of(decode(modelopt_config("NVFP4"), wrong)[0][NAME])
+
+
+def test_modelopt_names_modules_with_wildcards_or_one_by_one():
+    form = find(modelopt_config("NVFP4", exclude_modules=["model.layers.1.self_attn*", "mlp.gate"]))
+    modules = ["1.self_attn.q_proj", "10.self_attn.q_proj", "0.mlp.gate", "0.mlp.gate_proj"]
+    assert [bool(form.layout(f"model.layers.{x}.weight")) for x in modules] == [False, True, False, True]
+    layers = {"layers.0.experts": {"quant_algo": "NVFP4"}, "layers.0.q_proj": {"quant_algo": "FP8"}}
+    form = find(modelopt_config("MIXED_PRECISION", quantized_layers=layers))
+    assert form.layout("model.layers.0.experts.3.up_proj.weight").codes == ml_dtypes.float4_e2m1fn
+    assert form.layout("model.layers.0.q_proj.weight").codes == ml_dtypes.float8_e4m3fn
+    assert form.layout("model.layers.1.q_proj.weight") is None
+
+
 def test_every_mxfp4_exponent_survives():
     stored = {
         "w_blocks": np.zeros((1, 255, 1, 16), "u1"),
@@ -153,7 +177,11 @@ def test_every_mxfp4_exponent_survives():
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         (fp8_config([128]), "weight_block_size"),
         (fp8_config([128, 128]) | {"fmt": "e5m2"}, "e5m2"),
-        (compressed_config("nvfp4-pack", "float", 4, "tensor_group"), "nvfp4-pack-quantized"),
+        (compressed_config("mxfp4-pack", "float", 4, "group"), "mxfp4-pack-quantized"),
+        (compressed_config("nvfp4-pack", "float", 4, "tensor_group", group_size=32), "group_size=32"),
+        (modelopt_config("W4A8_AWQ"), "w4a8_awq"),
+        (modelopt_config(None), "needs a quant_algo"),
+        (modelopt_config("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "MXFP8"}}), "mxfp8"),
         (compressed_config("pack", "int", 2, "channel"), "num_bits=2"),
         (compressed_config("int", "int", 8, "channel") | {"transform_config": {"u": {}}}, "transform_config"),
         (

@@ -15,7 +15,7 @@ from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.formats import huggingface, orbax
 from weight_mapping import arrays, folder, parallel, progress, safetensors
 from weight_mapping.errors import ConfigError
-from weight_mapping.files import json_bytes, read_json, readable
+from weight_mapping.files import json_bytes, readable
 
 FORMATS = ("orbax", "safetensors")
 MIN_MEMORY = 1 << 20
@@ -126,10 +126,8 @@ def _companions(source: Path | None, config: Config) -> dict[str, bytes]:
     files = folder.companions(source)
     original = files.pop(folder.CONFIG)
     if "quantization_config" not in config:
-        files.pop("quantize_config.json", None)
-    return files | {
-        folder.CONFIG: original if read_json(source / folder.CONFIG) == config else json_bytes(config)
-    }
+        files = {name: data for name, data in files.items() if name not in folder.QUANTIZERS}
+    return files | {folder.CONFIG: original if folder.read_config(source) == config else json_bytes(config)}
 
 
 def _counted(contents: Iterable[Any], advance: Callable[[int], None]) -> Iterator[Any]:

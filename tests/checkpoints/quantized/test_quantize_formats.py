@@ -26,7 +26,9 @@ SLOW = [
     ("deepseek-lite", "gptq-8-act-order"),
     ("llama", "compressed-w4a16"),
     ("llama4", "compressed-fp8-channel"),
+    ("llama", "compressed-nvfp4"),
     ("qwen2", "awq"),
+    ("qwen3-moe", "modelopt-nvfp4"),
     ("qwen3", "compressed-w8a8"),
     ("qwen3-moe", "gptq-4-act-order"),
 ]
@@ -105,6 +107,34 @@ def test_random_weights_take_the_checkpoints_form(case):
     }
     for layer in random.values():
         assert 0.01 < np.std(arrays.materialize(decoded(as_weight(layer.weight.get_value())))) < 0.04
+
+
+def test_modelopt_settings_may_stand_in_a_file_of_their_own(tmp_path):
+    source, reference = publish("qwen2", "modelopt-nvfp4", tmp_path)
+    config = json.loads((source / "config.json").read_text())
+    del config["quantization_config"]
+    (source / "config.json").write_text(json.dumps(config))
+    settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
+    (source / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    convert(source, tmp_path / "orbax")
+    model = tm.load(tmp_path / "orbax", dtype="float32")
+    np.testing.assert_allclose(run(model, TOKENS), reference_logits(reference, TOKENS), atol=1e-4)
+    tm.save(model, tmp_path / "back", format="safetensors")
+    assert contents(tmp_path / "back") == contents(source)
+
+
+@pytest.mark.parametrize("kind", ["modelopt-nvfp4", "compressed-nvfp4"])
+def test_nvfp4_is_written_only_where_it_holds_the_scales(kind, tmp_path):
+    model = tm.load(publish("llama", kind, tmp_path)[0], dtype="float32", weights="random")
+    tm.save(model, tmp_path / "saved", format="safetensors")
+    np.testing.assert_allclose(
+        run(tm.load(tmp_path / "saved", dtype="float32"), TOKENS), run(model, TOKENS), atol=1e-5
+    )
+    variable = model.layers[0].mlp.down_proj.weight
+    weight = variable.get_value()
+    variable.set_value(weight.replace(scale=weight.scale.at[1, 1].multiply(1.03)))
+    with pytest.raises(tm.Error, match="NVFP4 cannot hold"):
+        tm.save(model, tmp_path / "edited", format="safetensors")
 
 
 def test_w8a8_quantizes_activations_except_in_float32(tmp_path):

@@ -53,3 +53,4 @@ def _matmuls(dtype: str) -> Iterator[MatmulCase]:
         yield MatmulCase(stacked, dtype, "int4", "float16", 128, zero_points=True)
         yield MatmulCase(stacked, dtype, FP8.name, "float32", 128)
         yield MatmulCase(stacked, dtype, FP4.name, "bfloat16", 32)
+        yield MatmulCase(stacked, dtype, FP4.name, "float32", 16)

@@ -96,6 +96,8 @@ class _Packer:
             raise ConfigError(f"Activation groups of {rounding_group} do not divide {inputs} inputs.")
         block = math.gcd(_CHUNK, *(size for size in (group, rounding_group) if size < inputs))
         self.chunks = -(-inputs // block)
+        self.chunk = _CHUNK // 2 if code.name == "fp4" and block < _CHUNK else _CHUNK
+        """Codes in a stored chunk, as `Layout::halved` has it."""
         self.layout = Layout(
             isa=isa,
             codes=code.name,
@@ -108,7 +110,7 @@ class _Packer:
             rounding_group=rounding_group,
         )
         panels = -(-self.outputs // self.panel)
-        codes = (matrices, panels, self.chunks * self.panel * _CHUNK * code.bits // 8)
+        codes = (matrices, panels, self.chunks * self.panel * self.chunk * code.bits // 8)
         scales = (matrices, panels, inputs // group if scale_dtype else 0, 1 + zero_points, self.panel)
         dtype = np.dtype(scale_dtype or np.uint8)
         self.data = arena.zeros(math.prod(codes) + math.prod(scales) * dtype.itemsize)
@@ -150,7 +152,7 @@ class _Packer:
         block = self.layout.block
         codes = codes.view(f"u{codes.itemsize}")
         codes = _padded(codes, len(target) * self.panel, self.chunks * block)
-        codes = _padded(codes.reshape(-1, block), codes.size // block, _CHUNK).reshape(len(codes), -1)
+        codes = _padded(codes.reshape(-1, block), codes.size // block, self.chunk).reshape(len(codes), -1)
         words = codes.view(self.code.word)
         if self.code.bits == 4:
             words = words & 0x0F0F0F0F

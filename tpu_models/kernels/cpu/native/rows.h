@@ -13,7 +13,7 @@ void read_row_of(const Layout& layout, const Matrix& matrix, int64_t output, flo
   const uint8_t* scales = matrix.scales + output / kPanel * layout.scale_bytes(kPanel);
   for (int64_t chunk = 0, at = 0; at < layout.inputs; ++chunk, at += layout.block) {
     float values[kChunk], scale = 1, zero = 0;
-    for (float* to = values; to < values + kChunk; line += Codes::kLineBytes) {
+    for (float* to = values; to < values + (kChunk >> layout.halved()); line += Codes::kLineBytes) {
       for (int step = 0; step < Codes::kSteps; ++step) {
         const uint32_t word = Codes::get(line, half, step)[lane];
         for (int i = 0; i < kPerStep; ++i) *to++ = kPerStep == 1 ? as<float>(word) : word >> 8 * i & 0xFF;

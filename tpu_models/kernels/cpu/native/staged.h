@@ -53,12 +53,13 @@ void multiply_staged(int rows, const Layout& layout, const Tile& tile) {
   const uint8_t *line = tile.codes, *scales = tile.scales;
   const bool pair = tile.columns > kPanel;  // A last panel without a partner is computed twice.
   const int64_t code_bytes = pair * tile.code_bytes, scale_bytes = pair * tile.scale_bytes;
-  Stage<Codes> stage;
+  const int steps = Dot::kSteps >> is_halved<Codes>(layout);
+  Stage<Codes> stage = {};
   Floats totals[kStagedRows][kVectors];
   std::memset(totals, 0, rows * sizeof totals[0]);
 
   for (int64_t chunks = tile.chunks, left = 0; chunks; --chunks, --left, x += rows) {
-    for (int step = 0; step < Dot::kSteps; step += Codes::kSteps, line += Codes::kLineBytes) {
+    for (int step = 0; step < steps; step += Codes::kSteps, line += Codes::kLineBytes) {
       FOR_ALL (int v = 0; v < kVectors; ++v) {
         const uint8_t* from = line + v / 2 * code_bytes;
         if (v % 2 == 0) __builtin_prefetch(from + kChunkBytes);

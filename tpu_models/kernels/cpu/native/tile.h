@@ -2,6 +2,8 @@
 // of the inputs whatever the tile's shape, so a row's result does not depend on its batch.
 #pragma once
 
+#include <type_traits>
+
 #include "formats.h"
 #include "inputs.h"
 
@@ -17,6 +19,12 @@ struct Tile {
   int64_t ahead_step;
 };
 
+// A constant for the other codes, whose loops then have no test.
+template <class Codes>
+bool is_halved(const Layout& layout) {
+  return std::is_base_of_v<Fp4, Codes> && layout.halved();
+}
+
 template <class Codes, int kRows, int kPanels>
 void multiply_tile(const Layout& layout, const Tile& tile) {
   using Dot = typename Codes::Dot;
@@ -24,6 +32,7 @@ void multiply_tile(const Layout& layout, const Tile& tile) {
   const auto* x = static_cast<const Inputs<Dot>*>(tile.x);
   const uint8_t *line = tile.codes, *scales = tile.scales, *ahead = tile.ahead;
   const int64_t code_bytes = tile.code_bytes, ahead_step = tile.ahead_step;
+  const bool halved = is_halved<Codes>(layout);
   const int64_t group_bytes = layout.group_bytes(kPanel);
 
   Floats totals[kRows][kVectors];
@@ -58,7 +67,9 @@ void multiply_tile(const Layout& layout, const Tile& tile) {
       line += Codes::kLineBytes;
     };
     if constexpr (Dot::kInteger) {
-      FOR_ALL (int l = 0; l < kLines; ++l) add_line(l);
+      FOR_ALL (int l = 0; l < kLines; ++l) {
+        if (l < kLines / 2 || !halved) add_line(l);
+      }
     } else {
       FOR_ROLLED (int l = 0; l < kLines; ++l) add_line(l);
     }
