@@ -102,8 +102,8 @@ def draw_attention(seed):
         "tokens": (tokens := choose([4, 16, 100, 2048, 8192])),
         "sequences": min(tokens, choose([1, 7, 256, 1024])),
         "context": choose([128, 5000, 163840, 2**19]),
-        "size": choose([8, 16, 48, 64, 128, 128, 256, 256, 256, 512, 1024]),
-        "dtypes": (dtype, choose([dtype] * 4 + ["bfloat16", "fp8", "int8"])),
+        "size": choose([8, 16, 48, 64, 1024] + [128, 256, 256, 512] * 3),
+        "dtypes": (dtype, choose([dtype] * 5 + ["bfloat16", "fp8"] * 2 + ["int8"])),
         "chip": choose(WITH_KERNELS),
         "sizes": choose(
             [{}, {"model": 3}, {"model": 8}, {"expert": 2, "model": 4}, {"data": 2, "model": 32}]
