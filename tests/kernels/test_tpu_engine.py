@@ -15,6 +15,7 @@ from tests.recorded import TOKENS, check_engine, recorded
 from tpu_models.engine.device import runner
 from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels import select
+from tpu_models.kernels.base import notice
 from tpu_models.kernels.tpu import expanded
 from tpu_models.kernels.tpu.backend import Pool, TpuBackend
 
@@ -22,6 +23,7 @@ from tpu_models.kernels.tpu.backend import Pool, TpuBackend
 @pytest.fixture
 def references(monkeypatch):
     """Engines take the TPU backend's layouts and its kernels' references, with pools of zeros as on a TPU."""
+    notice.cache_clear()
     monkeypatch.setattr(select, "_named", lambda *_: TpuBackend(reference=True))
     monkeypatch.setattr(runner, "allocate", lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding))
 
@@ -29,7 +31,7 @@ def references(monkeypatch):
 @needs_tokamax
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek+fp8", "gpt-oss+mxfp4", "llama4"])
-def test_through_the_reference_kernels_on_every_device_there_is(name, references):
+def test_through_the_reference_kernels_on_every_device_there_is(name, references, caplog):
     folder, expected = recorded(name)
     engine = tm.LLM(
         folder, dtype="float32", block_size=2, num_blocks=64, max_model_len=48, max_num_batched_tokens=4
@@ -38,6 +40,7 @@ def test_through_the_reference_kernels_on_every_device_there_is(name, references
         isinstance(x, Pool) for x in engine.engine._runner.pools
     )
     check_engine(engine, expected)
+    assert "failed its check" not in caplog.text
 
 
 @needs_tokamax

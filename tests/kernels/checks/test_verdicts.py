@@ -35,7 +35,7 @@ FAULTS = {"differs": lambda x: x * 1.1, "not finite": lambda x: x * jnp.nan, "no
 
 
 @pytest.fixture
-def spoil(monkeypatch):
+def spoil(monkeypatch, own_traces):
     """Applies a fault to the float results of one of the CPU's handlers."""
     call = library.call
 
@@ -50,8 +50,7 @@ def spoil(monkeypatch):
         monkeypatch.setattr(library, "call", spoiled)
         jax.clear_caches()
 
-    yield apply
-    jax.clear_caches()
+    return apply
 
 
 @pytest.mark.parametrize(
@@ -76,11 +75,10 @@ def test_a_wrong_kernel_gives_way_and_the_verdict_is_kept(handler, kernel, fault
 
 
 @pytest.mark.slow
-def test_wrong_gpu_kernels_give_way(monkeypatch, caplog):
+def test_wrong_gpu_kernels_give_way(monkeypatch, caplog, own_traces):
     monkeypatch.setattr(select, "_named", lambda *_: GpuBackend(interpret=True))
     monkeypatch.setattr(backend, "paged_attention", lambda q, *_, **__: q)
     monkeypatch.setattr(packed, "matmuls", lambda x, *_: crash(x))
-    jax.clear_caches()
     folder, expected = recorded("qwen3-moe")
     check_engine(tm.LLM(folder, **SMALL), expected)
     assert caplog.text.count("failed its check") == 3
@@ -135,6 +133,7 @@ def test_a_folder_that_cannot_be_written_costs_a_notice(first_contact, caplog):
 def test_doctor_passes_every_instruction_set():
     done = CliRunner().invoke(app, ["doctor", "--json"], catch_exceptions=False)
     report = json.loads(done.stdout)
+    assert not [row for row in report["kernels"] if not row["ok"]]
     assert done.exit_code == 0 and report["ok"] and report["machine"]["jax"] == jax.__version__
     assert {(row["backend"], row["name"]) for row in report["kernels"]} == {
         (f"cpu {isa}", name)
