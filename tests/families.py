@@ -3,7 +3,9 @@
 # ruff: noqa: E501
 
 import atexit
+import copy
 import functools
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -49,6 +51,33 @@ LLAMA4 = {
     "attn_scale": 0.4,
     "no_rope_layer_interval": 2,
 }
+GEMMA = {"head_dim": 16, "sliding_window": 7, "final_logit_softcapping": 4.0}
+GEMMA3 = GEMMA | {
+    "query_pre_attn_scalar": 11,
+    "attn_logit_softcapping": 0.5,
+    "sliding_window_pattern": 2,
+    "rope_scaling": LINEAR,
+    "rope_local_base_freq": 50.0,
+}
+GEMMA4 = GEMMA | {"global_head_dim": 32, "pad_token_id": 0, "vocab_size_per_layer_input": VOCAB}
+GEMMA4_SHARED = GEMMA4 | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+}
+GEMMA4_MOE = GEMMA4 | {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+LONGROPE = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5], "long_factor": [1.2, 2.0, 3.5, 5.0, 7.0, 9.0]}
+PHI3 = {"partial_rotary_factor": 0.75, "rope_parameters": LONGROPE | {"rope_type": "longrope"}}
 
 # fmt: off
 FAMILIES = {
@@ -62,6 +91,19 @@ FAMILIES = {
     "gpt-oss": ("gpt_oss", {"head_dim": 16, "intermediate_size": 64, "num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 7, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}}),
     "llama4": ("llama4_text", LLAMA4 | {"num_local_experts": 4, "interleave_moe_layer_step": 2, "attention_chunk_size": 10, "rope_parameters": LLAMA3}),
     "llama4-dense": ("llama4_text", LLAMA4 | {"moe_layers": [], "attention_chunk_size": None, "use_qk_norm": False}),
+    "gemma4": ("gemma4_text", GEMMA4_SHARED),
+}
+THOROUGH = tuple(FAMILIES)
+"""The costliest suites take only these. The families that follow add no kind of layer that those suites probe."""
+FAMILIES |= {
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 7}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 96}),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.4}}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "phi3": ("phi3", PHI3 | {"original_max_position_embeddings": 64, "sliding_window": 22}),
+    "glm4-moe": ("glm4_moe", ROUTING | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5}),
 }
 # fmt: on
 
@@ -73,13 +115,19 @@ def make_reference(model_type, settings, seed=0):
 
     torch.manual_seed(seed)
     torch.set_num_threads(1)
-    config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings))
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(COMMON | settings))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+    return randomized(model)
+
+
+def randomized(model):
     for name, tensor in model.state_dict().items():
-        if name.endswith("norm.weight"):
+        if re.search(r"(norm(_\d)?|ln_\w)\.weight$|scale$|layer_scalar$", name):
             tensor.uniform_(0.5, 1.5)
         else:
             tensor.normal_(std=1.0 if name.endswith("sinks") else 0.12)
+        if name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            tensor *= 0.25  # Nothing else scales its scores, and one ulp of input would move logits by 1e-4.
     return model
 
 

@@ -181,6 +181,13 @@ def plan_export(
     return Plan(tuple(links), chosen, {}, frozenset(itertools.chain.from_iterable(kept)))
 
 
+def links_for(rules: Sequence[Rule], parameters: Shapes) -> list[Link]:
+    """Every use of these rules whose parameters all exist. Others need no rule."""
+    groups = _group([Relation(rule) for rule in rules], parameters)
+    links = (group.link(group.sizes(parameters, {}, {}), parameters, {}) for group in groups)
+    return [link for link in links if all(name in parameters for name in link.targets)]
+
+
 def prefixed(name: str, prefixes: Prefixes) -> str:
     """A rule's name as a checkpoint spells it."""
     start = max((start for start in prefixes if name.startswith(start)), key=len, default=None)

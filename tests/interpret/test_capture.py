@@ -12,7 +12,7 @@ import torch
 from flax import nnx
 
 import tpu_models as tm
-from tests.families import FAMILIES, checkpoint, random_tokens, reference, reference_logits
+from tests.families import THOROUGH, checkpoint, random_tokens, reference, reference_logits
 from tests.vision import tiny
 from tests.vision.processors import INPUTS
 
@@ -26,7 +26,7 @@ def hooked(module, hook):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "gpt-oss" else pytest.mark.slow) for name in FAMILIES]
+    "name", [pytest.param(name, marks=() if name == "gpt-oss" else pytest.mark.slow) for name in THOROUGH]
 )
 def test_streams_and_attention_weights_equal_transformers(name):
     mask = np.arange(14) >= np.array([[0], [3]])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tpu_models as tm
-from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, reference, reference_logits
+from tests.families import THOROUGH, checkpoint, log_softmax, random_tokens, reference, reference_logits
 from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels import cpu, select
 from tpu_models.kernels.cpu import library
@@ -18,7 +18,7 @@ TOKENS = random_tokens(40)
 SMALL = {"block_size": 4, "num_blocks": 15, "max_model_len": 60, "max_num_batched_tokens": 12}
 EXACT = ("router.weight", "router.bias", "gate.weight", "sinks")
 every_family = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "deepseek" else pytest.mark.slow) for name in FAMILIES]
+    "name", [pytest.param(name, marks=() if name == "deepseek" else pytest.mark.slow) for name in THOROUGH]
 )
 
 

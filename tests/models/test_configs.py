@@ -182,7 +182,7 @@ def test_no_value_in_a_config_gives_a_traceback(name):
             outcomes.add(type(build(model_type, **settings | {rng.choice(keys): value})))
         except tm.Error:
             outcomes.add(tm.Error)
-    assert outcomes == {CausalLM, tm.Error}
+    assert {CausalLM if issubclass(kind, CausalLM) else kind for kind in outcomes} == {CausalLM, tm.Error}
 
 
 def test_every_published_config_builds_with_the_published_count(published):
@@ -233,7 +233,8 @@ def test_bad_tokens_are_refused(tokens, message):
 
 
 def test_a_user_registers_an_architecture(tmp_path, monkeypatch):
-    """Mistral, which the zoo lacks."""
+    """Mistral, in a zoo that lacks it."""
+    monkeypatch.setattr(models, "_KNOWN", [known for known in models._KNOWN if "mistral" not in known.names])
 
     @dataclass(frozen=True, kw_only=True)
     class MistralConfig(DecoderConfig):
@@ -257,7 +258,6 @@ def test_a_user_registers_an_architecture(tmp_path, monkeypatch):
     theirs.save_pretrained(tmp_path)
     with pytest.raises(tm.Error, match="MistralForCausalLM"):
         tm.load(tmp_path)
-    monkeypatch.setattr(models, "_KNOWN", list(models._KNOWN))
     tm.register(tm.Architecture(("MistralForCausalLM",), MistralConfig, build_mistral, rules))
     expected = reference_logits(theirs, tokens)
     np.testing.assert_allclose(forward(tm.load(tmp_path), tokens), expected, atol=1e-4)

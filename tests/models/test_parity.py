@@ -14,7 +14,7 @@ from tpu_models.kernels import cpu
 
 native = pytest.mark.skipif(not cpu.available(), reason="the native kernels are not built")
 
-LENGTH = 40  # Beyond every family's window, chunk and original RoPE length.
+LENGTH = 40  # Beyond every family's window, chunk and original YaRN length.
 SMALL = {
     "block_size": 4,
     "num_blocks": 15,
@@ -22,6 +22,8 @@ SMALL = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 12,
 }
+
+NEWER = ("gemma4", "gemma3", "smollm3", "gpt2", "ministral3", "mixtral", "phi3", "glm4-moe")
 
 forward = jax.jit(lambda model, tokens, **inputs: model(tokens, **inputs))
 
@@ -68,7 +70,7 @@ def test_gradients_equal_transformers(name, tmp_path):
         np.testing.assert_allclose(got[...], want[...], atol=1e-4, rtol=1e-3, err_msg=str(path))
 
 
-@every_family("llama", "qwen2", "qwen3", "qwen3-moe", "deepseek", "gpt-oss", "llama4")
+@every_family("llama", "qwen2", "qwen3", "qwen3-moe", "deepseek", "gpt-oss", "llama4", *NEWER)
 @native
 def test_paged_on_the_native_kernels(name):
     check_paged(name, "cpu")

@@ -18,7 +18,7 @@ import torch
 from flax import nnx
 
 import tpu_models as tm
-from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, reference, reference_logits
+from tests.families import THOROUGH, checkpoint, log_softmax, random_tokens, reference, reference_logits
 from tests.vision import tiny
 from tests.vision.processors import INPUTS
 from tpu_models.layers import CausalLM
@@ -45,7 +45,7 @@ def check_gradients(source, twin, inputs, folder):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "llama" else pytest.mark.slow) for name in FAMILIES]
+    "name", [pytest.param(name, marks=() if name == "llama" else pytest.mark.slow) for name in THOROUGH]
 )
 def test_the_loss_and_its_gradients_equal_transformers(name, tmp_path):
     labels = np.where(random_tokens(3, 47, seed=1) < 40, -100, random_tokens(3, 47, seed=2))

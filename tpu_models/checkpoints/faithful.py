@@ -46,7 +46,10 @@ def _build(config: Config, model: Any) -> Any:
 
 
 def _layer_types(model: Any) -> list[str | None]:
-    caches = (getattr(getattr(layer, "self_attn", None), "cache", None) for layer in model.layers)
+    caches = (
+        getattr(getattr(layer, getattr(layer, "mixer_name", "self_attn"), None), "cache", None)
+        for layer in model.layers
+    )
     return [_LAYER_TYPES.get(type(getattr(cache, "reach", None))) for cache in caches]
 
 

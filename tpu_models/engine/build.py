@@ -15,6 +15,7 @@ from tpu_models.checkpoints.meshes import default_mesh
 from tpu_models.distributed import hosts
 from tpu_models.engine.device import weights as serving
 from tpu_models.engine.device.encoder import Encoder
+from tpu_models.engine.device.horizons import Horizons
 from tpu_models.engine.device.kernels import checked
 from tpu_models.engine.device.lora import AdapterSlots
 from tpu_models.engine.device.runner import Runner
@@ -67,6 +68,8 @@ def build(
         folder = hub.locate(options.tokenizer, None, weights=False)
     tokenizer = Tokenizer(folder)
     attacher = Attacher(model, tokenizer, options.mm_processor_kwargs)
+    if attacher.processor:
+        attacher.processor.step_tokens = settings.max_num_batched_tokens
     adaptable = linear_shapes(model) if settings.max_lora_rank else {}
     draft = speculation.open_draft(model, backend.policy) if speculation else None
 
@@ -82,7 +85,10 @@ def build(
         settings = replace(settings, max_drafts=max_drafts, lookahead=max_drafts if draft else 0)
     encoder = Encoder(attacher.processor, mesh) if attacher.processor else None
     slots = AdapterSlots(model, adaptable, settings, mesh) if settings.max_lora_rank else None
-    runner = Runner(model, backend, mesh, settings, [each for each in (encoder, slots) if each], speculator)
+    horizons = Horizons(settings.short_length) if settings.short_length else None
+    runner = Runner(
+        model, backend, mesh, settings, [each for each in (encoder, horizons, slots) if each], speculator
+    )
 
     frontend = Frontend(
         tokenizer,

@@ -206,6 +206,7 @@ class Engine:
             settings.max_model_len,
             settings.enable_prefix_caching,
             settings.lookahead,
+            settings.short_length,
         )
         return Scheduler(
             pages,

@@ -12,7 +12,7 @@ from tpu_models.engine.requests.params import check_number
 from tpu_models.engine.scheduling.pages import Layout
 from tpu_models.kernels.base import Backend
 from tpu_models.layers.config import DecoderConfig
-from tpu_models.layers.rope import LinearRope, YarnRope
+from tpu_models.layers.rope import LinearRope, LongRope, YarnRope
 from weight_mapping.errors import ConfigError
 from weight_mapping.files import readable
 
@@ -49,6 +49,8 @@ class Settings:
     """Positions that a draft model writes beyond a step."""
     max_context: int = 2**31
     """The longest sequence that the backend's kernels take."""
+    short_length: int = 0
+    """With `longrope`, the original context. A request that can pass it has other keys from its start."""
 
     @property
     def pages_per_sequence(self) -> int:
@@ -72,6 +74,7 @@ class Settings:
                 f"`max_model_len` is {self.max_model_len}, but the model's context is {context_of(config)}."
             )
         policy = backend.policy
+        rope = config.rope
         block_size = self.block_size or policy.block_size
         tokens = self.max_num_batched_tokens or max(policy.max_num_batched_tokens, self.max_num_seqs)
         return replace(
@@ -79,6 +82,7 @@ class Settings:
             max_num_batched_tokens=tokens,
             max_num_seqs=min(self.max_num_seqs or policy.max_num_seqs, tokens),
             block_size=block_size,
+            short_length=rope.original_max_position_embeddings if isinstance(rope, LongRope) else 0,
             max_context=backend.max_context(block_size),
             kv_cache_dtype=dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype,
         )

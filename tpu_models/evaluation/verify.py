@@ -1,6 +1,7 @@
 """A model beside transformers' own, layer by layer, in float32."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -35,8 +36,9 @@ def compare(source: str, length: int, **loading: Any) -> Iterator[Difference]:
             "transformers cannot read Orbax. Verify the result of `convert --to safetensors`."
         )
     model = load(source, **loading)
+    nested = model.origin.config.get("vision_config") or "text_config" in model.origin.config
     try:
-        reference = (AutoModelForImageTextToText if model.towers else AutoModelForCausalLM).from_pretrained(
+        reference = (AutoModelForImageTextToText if nested else AutoModelForCausalLM).from_pretrained(
             model.origin.folder,
             dtype=torch.float32,
             attn_implementation="eager",
@@ -52,19 +54,33 @@ def compare(source: str, length: int, **loading: Any) -> Iterator[Difference]:
         streams.append((inputs[0].numpy(), (output[0] if isinstance(output, tuple) else output).numpy()))
 
     decoder = reference.get_decoder()  # For Llama 4 with its tower, that still has the head.
-    for layer in getattr(decoder, "model", decoder).layers:
+    decoder = getattr(decoder, "model", decoder)
+    for layer in decoder.h if hasattr(decoder, "h") else decoder.layers:
         layer.register_forward_hook(keep)
     with torch.no_grad():
         logits = reference(torch.tensor(tokens), use_cache=False).logits.numpy()
     del reference
 
-    yield _difference("embed_tokens", model.embed(jnp.asarray(tokens)), streams[0][0])
-    pass_ = DensePass.of(tokens.shape)
-    for index, (layer, (given, wanted)) in enumerate(zip(model.layers, streams, strict=True)):
-        yield _difference(
-            f"layers.{index}", layer(jnp.asarray(given, model.embed_tokens.dtype), pass_), wanted
-        )
+    x, plain = model.prepare(tokens)
+    pass_ = _Restarting(**vars(plain), inputs=[given for given, _ in streams], streams=[])
+    model.decode(x, pass_)
+    yield _difference("embed_tokens", pass_.streams[0], streams[0][0])
+    for index, (ours, (_, wanted)) in enumerate(zip(pass_.streams[1:], streams, strict=True)):
+        yield _difference(f"layers.{index}", ours, wanted)
     yield _difference("logits", model(tokens), logits)
+
+
+@dataclass(kw_only=True)
+class _Restarting(DensePass):
+    """Gives each layer the reference's input. Keeps our first layer's own input, and each output."""
+
+    inputs: list[np.ndarray]
+    streams: list[Any]
+
+    def run(self, index: int, layer: Any, x: Any) -> Any:
+        self.streams += [] if index else [x]
+        self.streams.append(layer(jnp.asarray(self.inputs[index], x.dtype), self))
+        return self.streams[-1]
 
 
 def _difference(name: str, ours: Any, theirs: np.ndarray) -> Difference:

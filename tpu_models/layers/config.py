@@ -34,6 +34,8 @@ class DecoderConfig:
     attention_dropout: NonNegative = 0.0
     """Never applied. Training warns if it is set."""
     tie_word_embeddings: bool = False
+    pad_token_id: Any = None
+    """As in transformers, looking this token up gives its row no gradient."""
     is_causal: Literal[True] = True
     rope: Rope
 
@@ -42,7 +44,8 @@ class DecoderConfig:
         config = read(cls, values, rope=Rope(rope_theta=cls.default_theta))
         context = config.max_position_embeddings
         rope = read_rope(values, cls.default_theta, context, cls.default_partial_rotary_factor)
-        config = replace(config, rope=rope)
+        padding = config.pad_token_id if type(config.pad_token_id) is int else None
+        config = replace(config, rope=rope, pad_token_id=padding)
         config.check()
         return config
 

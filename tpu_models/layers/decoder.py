@@ -95,7 +95,7 @@ class CausalLM(nnx.Module):
         """`softcap` bounds the logits. `learned_positions` adds `embed_positions` to the embeddings."""
         width = config.hidden_size
         self.config = config
-        self.embed_tokens = Embedding(init, config.vocab_size, width, embed_scale)
+        self.embed_tokens = Embedding(init, config.vocab_size, width, embed_scale, config.pad_token_id)
         self.embed_positions = (
             LearnedPositions(init, config.max_position_embeddings, width) if learned_positions else None
         )

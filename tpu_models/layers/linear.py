@@ -115,19 +115,25 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
 class Embedding(Adaptable):
     """A table of token vectors, which is also the output head of a tied model.
 
-    An adapter and `scale` change what is looked up, and not the head.
+    An adapter and `scale` change what is looked up, and not the head. Looking up the token `padding` gives
+    its row no gradient.
     """
 
     input_axis = 1
 
-    def __init__(self, init: Init, tokens: int, width: int, scale: float = 1.0) -> None:
+    def __init__(
+        self, init: Init, tokens: int, width: int, scale: float = 1.0, padding: int | None = None
+    ) -> None:
         super().__init__(init, ("vocab", tokens), ("embed", width))
         self.scale = scale
+        self.padding = padding
         self.dtype = jnp.dtype(init.dtype)
         self.lora = nnx.data(None)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         x = matmul.rows(self.weight.get_value(), ids, self.dtype)
+        if self.padding is not None:
+            x = jnp.where((ids == self.padding)[..., None], jax.lax.stop_gradient(x), x)
         x = x if self.lora is None else self._adapted(x, self.lora.lookup(ids)).astype(self.dtype)
         return x if self.scale == 1 else x * self.scale
 

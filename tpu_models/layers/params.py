@@ -14,7 +14,7 @@ class Spec:
 
     axes: tuple[str | None, ...]
     """The logical name of each axis."""
-    fill: Literal["normal", "ones", "zeros"] = "normal"
+    fill: Literal["normal", "ones", "zeros", "inf", "-inf"] = "normal"
     """What `weights="random"` puts there."""
     exact: bool = False
     """Stays in float32 whatever the model's dtype."""

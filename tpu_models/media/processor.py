@@ -40,6 +40,10 @@ class Processor(ABC):
     """Of a rotary position."""
     options: Mapping[str, Any] = {}
     """Those that an engine applies to every prompt, and so decide the `shapes`."""
+    two_way = False
+    """Whether a piece's tokens see each other both ways, so that one step must compute them all."""
+    step_tokens = 2**31
+    """The most that a step holds. The engine sets it."""
     tokenize: Callable[[str], list[int]]
     """The model's tokenizer, for text that stands between an item's pieces. The engine sets it."""
 
@@ -62,6 +66,13 @@ class Processor(ABC):
     @abstractmethod
     def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Blank arguments of each of those shapes, for items of up to `room` tokens."""
+
+    def require_one_step(self, rows: int) -> None:
+        if self.two_way and rows > self.step_tokens:
+            raise InputError(
+                f"Its {rows} tokens see each other, so one step must hold them all, and "
+                f"`max_num_batched_tokens` is {self.step_tokens}. Raise it."
+            )
 
     def unwrap(self, kind: str, tokens: list[int]) -> list[int]:
         """The prompt without tokens around a placeholder that `expand` writes itself."""

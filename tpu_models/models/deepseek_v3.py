@@ -8,15 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpu_models.fields import Count, Size
-from tpu_models.layers import Block, CausalLM, Experts, Frozen, GatedMLP, Init, Router, Spec
+from tpu_models.layers import Block, CausalLM, DecoderConfig, Experts, Frozen, GatedMLP, Init, Router, Spec
 from tpu_models.layers.mla import LatentAttention, LatentConfig
 from tpu_models.models.architecture import DECODER, EXPERTS, GATED_MLP, Architecture, Rules
 from weight_mapping import Ignore, Rule
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepseekV3Config(LatentConfig):
-    max_position_embeddings: Size = 4096
+class RoutingConfig(DecoderConfig):
     n_routed_experts: Size = 256
     n_shared_experts: Count | None = 1
     num_experts_per_tok: Size = 8
@@ -42,8 +41,13 @@ class DeepseekV3Config(LatentConfig):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class DeepseekV3Config(RoutingConfig, LatentConfig):
+    max_position_embeddings: Size = 4096
+
+
 class BiasedRouter(Router):
-    def __init__(self, config: DeepseekV3Config, init: Init) -> None:
+    def __init__(self, config: RoutingConfig, init: Init) -> None:
         super().__init__(config, init, config.n_routed_experts)
         spec = Spec((None,), "zeros", exact=True)
         self.e_score_correction_bias = init((config.n_routed_experts,), spec, Frozen)
@@ -52,7 +56,7 @@ class BiasedRouter(Router):
 class DeepseekMoe(nnx.Module):
     """A bias steers which experts are chosen, from the best few groups, but not how much each counts."""
 
-    def __init__(self, config: DeepseekV3Config, init: Init) -> None:
+    def __init__(self, config: RoutingConfig, init: Init) -> None:
         width, shared = config.moe_intermediate_size, config.n_shared_experts
         self.gate = BiasedRouter(config, init)
         self.experts = Experts(config, init, config.n_routed_experts, width)
@@ -81,22 +85,31 @@ def build(config: DeepseekV3Config, init: Init) -> CausalLM:
     return CausalLM(config, init, [block(index) for index in range(config.num_hidden_layers)])
 
 
-def rules(config: DeepseekV3Config) -> Rules:
+def routing_rules(config: RoutingConfig) -> Rules:
     extra = range(
         config.num_hidden_layers, config.num_hidden_layers + min(config.num_nextn_predict_layers, 64)
     )
     return (
-        *DECODER,
         *GATED_MLP,
         *EXPERTS,
+        Rule("{L}.mlp.gate.{kind:weight|e_score_correction_bias}"),
+        Rule("{L}.mlp.shared_experts.{p:gate|up|down}_proj.weight"),
+        *([] if config.n_shared_experts else [Ignore(r".*\.shared_experts\..*", why="the config has none")]),
+        *(
+            Ignore(rf"(model\.|language_model\.)*layers\.{n}\..*", why="the multi-token prediction layer")
+            for n in extra
+        ),
+    )
+
+
+def rules(config: DeepseekV3Config) -> Rules:
+    return (
+        *DECODER,
         Rule(
             "{L}.self_attn.{p:q_proj|q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj|o_proj}.{kind:weight|bias}"
         ),
         Rule("{L}.self_attn.{p:q|kv}_a_layernorm.weight"),
-        Rule("{L}.mlp.gate.{kind:weight|e_score_correction_bias}"),
-        Rule("{L}.mlp.shared_experts.{p:gate|up|down}_proj.weight"),
-        *([] if config.n_shared_experts else [Ignore(r".*\.shared_experts\..*", why="the config has none")]),
-        *(Ignore(rf"(model\.)?layers\.{n}\..*", why="the multi-token prediction layer") for n in extra),
+        *routing_rules(config),
     )
 
 

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from tpu_models import models
 from tpu_models.checkpoints import from_device
 from tpu_models.checkpoints.formats.peft import (
     Adapter,
@@ -20,12 +21,13 @@ from tpu_models.checkpoints.formats.peft import (
     linears,
     peft_name,
     read_finetune,
+    to_theirs,
     write_finetune,
 )
 from tpu_models.checkpoints.meshes import bytes_per_device
-from tpu_models.checkpoints.variables import modules, variables
+from tpu_models.checkpoints.variables import mapped_shapes, modules, variables
 from tpu_models.interpret.paths import near
-from tpu_models.layers.linear import Embedding, GroupedLinear, Linear, Matrix
+from tpu_models.layers.linear import Embedding, GroupedLinear, LearnedPositions, Linear, Matrix
 from tpu_models.layers.lora import LoRA
 from tpu_models.layers.moe import Router
 from tpu_models.layers.norm import RMSNorm
@@ -107,6 +109,9 @@ def save_lora(model: Any, folder: hub.Source) -> None:
             if lora.bias is not None:
                 finetune.biases[path] = lazy[f"{path}.lora.bias"]
         _add_trained(finetune, model, {path: each for path, each in lazy.items() if ".lora." not in path})
+        if model.origin:
+            shapes = mapped_shapes(model)
+            to_theirs(finetune, models.find(model.origin.config).renames, shapes, lazy)
         write_finetune(folder, finetune, model.origin)
 
     from_device.with_weights(values, write)
@@ -169,7 +174,11 @@ def _add_trained(finetune: Finetune, model: Any, weights: Mapping[str, Any]) -> 
                 "experts or convolutions. Call `merge_lora`, and save the whole model with `save`."
             )
         finetune.weights[parameter] = weights[parameter]
-        if name == "weight" and isinstance(owner, Matrix | RMSNorm) and path not in finetune.adapters:
+        if (
+            name == "weight"
+            and isinstance(owner, Matrix | RMSNorm | LearnedPositions)
+            and path not in finetune.adapters
+        ):
             finetune.copies.add(path)
             if f"{path}.bias" in weights:  # PEFT needs all of a copy's parameters.
                 finetune.weights[f"{path}.bias"] = weights[f"{path}.bias"]

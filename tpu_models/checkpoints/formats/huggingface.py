@@ -22,9 +22,10 @@ from tpu_models.checkpoints.checkpoint import (
 )
 from tpu_models.checkpoints.quantized import quantize
 from tpu_models.checkpoints.variables import mapped_shapes
+from tpu_models.models.architecture import Architecture
 from weight_mapping import Ignore, Rule, arrays
 from weight_mapping.errors import CheckpointError
-from weight_mapping.planning import Link, Plan, Prefixes, plan, plan_export, prefixed
+from weight_mapping.planning import Link, Plan, plan, plan_export, prefixed
 from weight_mapping.rules import Relation
 from weight_mapping.tensor import Tensor
 
@@ -42,7 +43,7 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
     options = architecture.prefixes
 
     tied, head_only = {}, False
-    if getattr(model, "lm_head", False) is None and (names := _head_names(tensors, options)):
+    if getattr(model, "lm_head", False) is None and (names := _head_names(tensors, architecture)):
         head, embedding = names
         head_only = embedding not in tensors
         if head_only or _same(tensors[head], tensors[embedding], compare):
@@ -133,9 +134,10 @@ def _require_zero(biases: Mapping[str, Any]) -> None:
             )
 
 
-def _head_names(tensors: Mapping[str, Weight], options: Sequence[Prefixes]) -> tuple[str, str] | None:
+def _head_names(tensors: Mapping[str, Weight], architecture: Architecture) -> tuple[str, str] | None:
     """The stored head's name, if there is one, and the embedding's."""
-    pairs = [(prefixed(_HEAD, option), prefixed(_EMBEDDING, option)) for option in options]
+    table = next((rule.name for rule in architecture.renames if rule.to == _EMBEDDING), _EMBEDDING)
+    pairs = [(prefixed(_HEAD, option), prefixed(table, option)) for option in architecture.prefixes]
     return max(
         (pair for pair in pairs if pair[0] in tensors), key=lambda pair: pair[1] in tensors, default=None
     )

@@ -19,6 +19,7 @@ from tpu_models.fields import NonNegative, read, section
 from weight_mapping import arrays
 from weight_mapping.tensor import Index, InMemory
 
+_CONSTANTS = {"zeros": 0.0, "ones": 1.0, "inf": math.inf, "-inf": -math.inf}
 _STARTS = 1_048_583  # A prime, so that the rows of a tensor all start at different places.
 
 
@@ -65,7 +66,7 @@ def make(config: Config, dtype: str) -> Opened:
         if fill == "normal":
             weights[path] = Random(value.shape, value.dtype, zlib.crc32(path.encode()), deviation(path))
         else:
-            weights[path] = InMemory(np.broadcast_to(np.array(fill == "ones", value.dtype), value.shape))
+            weights[path] = InMemory(np.broadcast_to(np.array(_CONSTANTS[fill], value.dtype), value.shape))
     stored = declared_dtype(config) if dtype == "auto" else dtype
     opened = Opened(config, model, weights, stored, huggingface.usual_dialect(config))
     if form := formats.find(config):

@@ -101,17 +101,25 @@ def _run(model: Any, weights: quantize.Weights, tokens: np.ndarray) -> dict[str,
             variable.set_value(jnp.asarray(values, None if values.dtype.kind in "iub" else jnp.float32))
         if isinstance(owner, Embedding):
             owner.dtype = jnp.dtype(jnp.float32)  # The result must not depend on the dtype of the load.
-    x, pass_ = model.embed(tokens), _OneByOne.of((1, tokens.shape[1]))
     size = sum(np.prod(weight.shape) for weight in weights.values())
     with progress.bar("Calibrating", int(size)) as advance:
-        for layer in model.layers:
-            x = layer(x, pass_)
-            advance(int(size // len(model.layers)))
+        plain = DensePass.of((1, tokens.shape[1]))
+        plain.tokens = jnp.asarray(tokens)
+        pass_ = _OneByOne(**vars(plain), after_layer=lambda: advance(int(size // len(model.layers))))
+        model.decode(model.embed(tokens), pass_)
     return {name: tap.solved for name, tap in taps.items() if tap.solved is not None}
 
 
+@dataclasses.dataclass(kw_only=True)
 class _OneByOne(DensePass):
     """Attends within one window at a time, so that only its scores are in memory."""
+
+    after_layer: Any
+
+    def run(self, index: int, layer: Any, x: jax.Array) -> jax.Array:
+        x = layer(x, self)
+        self.after_layer()
+        return x
 
     def attend(self, q_TNH: jax.Array, k_TKH: jax.Array, v_TKV: jax.Array | None, **how: Any) -> jax.Array:
         def window(row: int) -> jax.Array:

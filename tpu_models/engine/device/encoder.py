@@ -38,8 +38,11 @@ class Features(NamedTuple):
 
     rows_TD: Any
     replaces_T: Any
+    ahead_T: Any = None
+    """How many later rows of its image each row sees, if the model's images see both ways."""
 
     def apply(self, model: CausalLM, x_TD: jax.Array, pass_: PagedPass) -> jax.Array:
+        pass_.ahead = self.ahead_T
         rows = self.rows_TD.astype(x_TD.dtype)
         features = jnp.where(self.replaces_T[:, None], rows, widen(x_TD, rows.shape[-1]))
         return narrow(features, x_TD.shape[-1], pass_)
@@ -90,6 +93,8 @@ class Encoder(StepInput):
                 rows = slice(row + first - start, row + last - start)
                 features: Any = batch.payloads[-1]
                 features.replaces_T[rows] = True
+                if features.ahead_T is not None:
+                    features.ahead_T[rows] = np.arange(last - first)[::-1]
                 features.rows_TD[rows] = self.rows(piece)[first - piece.start : last - piece.start]
         return batch
 
@@ -99,7 +104,9 @@ class Encoder(StepInput):
         if axes > 1:
             batch = batch._replace(positions=batch.positions[:, None].repeat(axes, axis=1))
         size = len(batch.tokens)
-        return batch.with_payload(Features(np.zeros((size, self._width), self._dtype), np.zeros(size, bool)))
+        rows = np.zeros((size, self._width), self._dtype)
+        ahead = np.zeros(size, np.int32) if self._processor.two_way else None
+        return batch.with_payload(Features(rows, np.zeros(size, bool), ahead))
 
     def warmup(self, max_length: int) -> None:
         """Compiles without running: the largest buckets take minutes on a CPU."""

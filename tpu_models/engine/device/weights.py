@@ -74,8 +74,8 @@ def prepare(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Embedding | Linear | GroupedLinear):
             _arrange(module, backend, mesh)
-    if backend.activation_dtype and model.embed_tokens is not None:  # A draft may borrow its target's.
-        model.embed_tokens.dtype = jnp.dtype(backend.activation_dtype)
+        if isinstance(module, Embedding) and backend.activation_dtype:
+            module.dtype = jnp.dtype(backend.activation_dtype)
     model.origin = None  # Models of one shape then share their compiled programs.
     return model
 

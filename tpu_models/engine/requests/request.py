@@ -70,6 +70,11 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def horizon(self) -> int:
+        """The last position that it can need computed."""
+        return max(self.prompt_length, self.max_length - 1) - 1
+
+    @property
     def unscored(self) -> range:
         """The positions whose logits `prompt_logprobs` still needs."""
         scores = self.completion.prompt_logprobs

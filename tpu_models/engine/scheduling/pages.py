@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpu_models.cache import CacheSpec
+from tpu_models.engine.requests.attachments import Piece
 from tpu_models.engine.requests.request import Request
 
 _FEW_TABLES = 6
@@ -134,7 +135,8 @@ class PageTables:
     """One table per group and slot, over one pool. The last row stays empty, for padding.
 
     `lookahead` is for a draft model that shares the tables. It writes up to that many positions beyond a
-    step, and what it writes at a position depends on the token after it.
+    step, and what it writes at a position depends on the token after it. Requests that can pass
+    `short_length` share no pages with those that cannot.
     """
 
     def __init__(
@@ -146,6 +148,7 @@ class PageTables:
         max_length: int,
         caching: bool,
         lookahead: int = 0,
+        short_length: int = 0,
     ) -> None:
         self.layout = layout
         self.size = size
@@ -154,6 +157,8 @@ class PageTables:
         self.tables = np.zeros((len(layout.groups), slots + 1, -(-max_length // size)), np.int32)
         self._max_length = max_length
         self._lookahead = lookahead
+        self._short_length = short_length
+        self._two_way = any(spec.two_way for spec in layout.groups)
         self._peek = min(lookahead, 1)
         self._held: dict[int, _Holding] = {}
         self._changed: list[tuple[int, int, int]] = []
@@ -182,7 +187,7 @@ class PageTables:
     def hashes(self, request: Request, end: int) -> list[bytes]:
         """One for each full page before `end`, at least. They are chained, so each names a whole prefix."""
         hashes = request.hashes
-        root = request.submission.cache_key
+        root = request.submission.cache_key + b"long" * (0 < self._short_length <= request.horizon)
         attachments = request.submission.attachments
         for page in range(len(hashes), end // self.size if self.caching else 0):
             first = page * self.size
@@ -192,6 +197,11 @@ class PageTables:
             hashes.append(hashlib.sha256((hashes[-1] if hashes else root) + tokens.tobytes() + seen).digest())
         return hashes
 
+    def image_across(self, request: Request, position: int) -> Piece | None:
+        """The image that would be cut before this position, if its tokens see each other both ways."""
+        attachments = request.submission.attachments if self._two_way else None
+        return next(iter(attachments.within(position, position)), None) if attachments else None
+
     def cached_prefix(self, request: Request, limit: int) -> int:
         """The longest prefix, up to `limit` tokens, after which every group has all that it can still see."""
         runs = [0] * len(self.layout.groups)
@@ -200,7 +210,7 @@ class PageTables:
             runs = [run + 1 if self.pool.find((group, name)) else 0 for group, run in enumerate(runs)]
             if all(
                 count - run <= first for run, first in zip(runs, self._firsts(count * self.size), strict=True)
-            ):
+            ) and not self.image_across(request, count * self.size):
                 best = count
         return best * self.size
 

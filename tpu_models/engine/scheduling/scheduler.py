@@ -26,6 +26,8 @@ class Scheduler:
     - While several handles are present, prompts get at most `shared_prompt_tokens` in a step, beside one that
       passes.
     - A prompt that needs several steps gets at most `max_chunk` tokens in each, so a newcomer waits less.
+    - An image whose tokens see each other both ways is never cut. It may take more than those shares, and
+      while it waits for a step with enough room, no request is admitted.
     - When pages run out, the newest request is preempted and later computed again.
 
     A step is `schedule`, `settle_drafts`, `advance` and `commit`. The commit may come after the next
@@ -54,6 +56,7 @@ class Scheduler:
         self._free_slots = list(range(max_sequences))[::-1]
         self._slots_held = Counter[Handle]()
         self._prompt_in_progress = False
+        self._image_waits = False
 
     def add(self, request: Request) -> None:
         """The request may have run on a scheduler whose pages are gone."""
@@ -91,8 +94,8 @@ class Scheduler:
             budget = min(budget, len(self.running) + self._shared_prompt_tokens + reserved)
         preemptions = self.counts["preemptions"]
         work, size = self._continue_running(budget - reserved)
-        if preemptions == self.counts["preemptions"]:
-            self._admit_waiting(work, budget - size, skipped)
+        if preemptions == self.counts["preemptions"] and not self._image_waits:
+            self._admit_waiting(work, budget - size, skipped, self.max_tokens - size)
         return StepPlan(work, self.pages.take_changes() if work else None)
 
     def settle_drafts(self, plan: StepPlan, revealed: Mapping[Request, list[int]]) -> None:
@@ -185,16 +188,19 @@ class Scheduler:
         size = 0
         spare = max(budget - len(self.running), 0)
         self._prompt_in_progress = False
-        for request in list(self.running):
+        self._image_waits = False
+        for later, request in zip(range(len(self.running))[::-1], list(self.running), strict=True):
             start = request.computed
             end = len(request.tokens)
             if start == end:  # Its next token is on the device, and needs no step if it is the last.
                 end += end + 1 < request.max_length
             elif request.drafts or end - start > 1:
                 extra = min(end + len(request.drafts) - start - 1, spare, self._max_chunk - 1)
-                spare -= extra
-                self._prompt_in_progress |= start + 1 + extra < end
-                end = start + 1 + extra
+                stop = self._uncut(request, start, start + 1 + extra, self.max_tokens - size - later)
+                spare = max(spare - (stop - start - 1), 0)
+                self._prompt_in_progress |= stop < end
+                self._image_waits |= stop == start
+                end = stop
             while end > request.capacity and request.slot >= 0 and not self.pages.grow(request, end):
                 self._preempt(next(reversed(self.running)))
             if request.slot >= 0 and end > start:
@@ -202,7 +208,14 @@ class Scheduler:
                 size += end - start
         return work, size
 
-    def _admit_waiting(self, work: list[Work], budget: int, skipped: set[Handle]) -> None:
+    def _uncut(self, request: Request, start: int, end: int, capacity: int) -> int:
+        """A chunk's end, moved out of an image that must stay whole. `capacity` is what the step has left."""
+        image = self.pages.image_across(request, end)
+        if image is None:
+            return end
+        return image.end if image.start == start and image.end - start <= capacity else image.start
+
+    def _admit_waiting(self, work: list[Work], budget: int, skipped: set[Handle], capacity: int) -> None:
         while self._free_slots and budget > 0:
             request = self._next_waiting(budget if self._prompt_in_progress else math.inf, skipped)
             if request is None or not self._adapter_fits(request):
@@ -213,11 +226,12 @@ class Scheduler:
                 continue
             end = len(request.tokens)
             if end > cached + budget:
-                end = cached + min(budget, self._max_chunk)
-            if not self._admit(request, cached, end):
+                end = self._uncut(request, cached, cached + min(budget, self._max_chunk), capacity)
+            if end == cached or not self._admit(request, cached, end):
                 return
             work.append((request, cached, end))
             budget -= end - cached
+            capacity -= end - cached
             self._prompt_in_progress |= end < len(request.tokens)
 
     def _next_waiting(self, longest: float, skipped: Container[Handle] = ()) -> Request | None:

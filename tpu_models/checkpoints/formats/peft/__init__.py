@@ -9,6 +9,7 @@ from tpu_models.checkpoints.formats.peft.finetune import (
     peft_name,
 )
 from tpu_models.checkpoints.formats.peft.read import largest_rank, read_adapter, read_finetune
+from tpu_models.checkpoints.formats.peft.renames import to_theirs
 from tpu_models.checkpoints.formats.peft.write import write_finetune
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "peft_name",
     "read_adapter",
     "read_finetune",
+    "to_theirs",
     "write_finetune",
 ]

@@ -59,10 +59,15 @@ class Files:
         """The trained rows of each module that has `trainable_token_indices`."""
         self.weights: dict[str, Tensor] = {}
         """Whole parameters."""
+        self.aliases: dict[str, str] = {}
+        """What the config calls each module that `renames.to_ours` has moved."""
         tensors = _tensors(self.folder)
         # Beside a trained copy PEFT may store the original, which then gives way.
         for key in sorted(tensors, key=lambda key: ".original_module." not in key):
             name = key.removeprefix(ROOT).replace(f"{MAGNITUDE}.weight", MAGNITUDE)
+            name = name.replace(
+                "vision_tower.vision_model.", "vision_tower."
+            )  # transformers 4 has that level.
             if match := _PART.fullmatch(name):
                 self.layers.setdefault(match[1], {})[match[2]] = tensors[key]
             elif name.endswith(_TOKENS):
@@ -80,6 +85,7 @@ class Files:
         return names
 
     def rank_and_scale(self, name: str) -> tuple[Any, float]:
+        name = self.aliases.get(name, name)
         rank = _setting(self.config, "r", "rank_pattern", name)
         if rank <= 0:
             raise CheckpointError(f"The adapter does not fit this model: {name} has the rank {rank}.")

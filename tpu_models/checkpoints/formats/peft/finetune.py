@@ -11,6 +11,7 @@ from tpu_models.checkpoints.checkpoint import Origin
 from tpu_models.checkpoints.variables import modules
 from tpu_models.layers.linear import Embedding, Linear
 from weight_mapping.planning import prefixed
+from weight_mapping.rules import Relation
 from weight_mapping.tensor import Tensor
 
 
@@ -46,7 +47,10 @@ def linears(model: nnx.Module) -> dict[str, Linear]:
 
 def adaptable(model: nnx.Module) -> dict[str, Linear | Embedding]:
     """The linear layers and the embedding."""
-    return {**{path: m for path, m in modules(model).items() if isinstance(m, Embedding)}, **linears(model)}
+    tables = {
+        path: m for path, m in modules(model).items() if path == "embed_tokens" and isinstance(m, Embedding)
+    }
+    return {**tables, **linears(model)}
 
 
 def linear_shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
@@ -57,6 +61,11 @@ def peft_name(path: str, origin: Origin | None) -> str:
     """What transformers calls that module in memory, whatever the checkpoint calls it."""
     if origin is None:
         return path if path == "lm_head" else f"model.{path}"
-    options = models.find(origin.config).prefixes
+    architecture = models.find(origin.config)
+    for relation in map(Relation, architecture.renames):
+        if (fields := relation.target.match(f"{path}.weight")) is not None:
+            path = relation.source.format(fields).removesuffix(".weight")
+            break
+    options = architecture.prefixes
     nested = max(options, key=lambda option: len(option.get("", "")))
     return prefixed(f"{path}.", nested if origin.config.get("vision_config") else options[0])[:-1]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tpu_models import models
-from tpu_models.checkpoints.formats.peft import experts, files
+from tpu_models.checkpoints.formats.peft import experts, files, renames
 from tpu_models.checkpoints.formats.peft.files import Files
-from tpu_models.checkpoints.formats.peft.finetune import Adapter, Finetune, linears
+from tpu_models.checkpoints.formats.peft.finetune import Adapter, Finetune, linears, peft_name
 from tpu_models.checkpoints.variables import mapped_shapes, modules
 from tpu_models.layers.linear import Linear
 from tpu_models.layers.moe import Experts, Router
@@ -31,6 +31,7 @@ def largest_rank(source: hub.Source) -> int:
 def read_adapter(source: hub.Source, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Adapter]:
     """Plain float32 adapters, as an engine's slots hold them, for linear layers with these `[out, in]`."""
     stored = Files(source)
+    renames.to_ours(stored, {f"{path}.weight": shape for path, shape in shapes.items()})
     paths = _by_their_name(shapes)
     beyond = [f"`{key}`" for key in ("use_dora", "lora_bias") if stored.config.get(key)]
     beyond += [f"trained tokens of {name}" for name in stored.tokens]
@@ -52,6 +53,7 @@ def read_finetune(source: hub.Source, model: Any, vocabulary: int) -> Finetune:
     owners = modules(model)
     paths = _by_their_name([*owners, _HEAD])
     shapes = mapped_shapes(model)
+    renames.to_ours(stored, shapes)
     parameters = _by_their_name([*(path for path in shapes if ".lora." not in path), *_TABLES])
     strays = [name for name in stored.weights if name not in parameters]
     found.weights = {parameters[name]: each for name, each in stored.weights.items() if name in parameters}
@@ -65,6 +67,7 @@ def read_finetune(source: hub.Source, model: Any, vocabulary: int) -> Finetune:
         files.require_finite(path, tensor)
     ends = tuple(stored.names("modules_to_save"))
     found.copies = {path for name, path in paths.items() if name.endswith(ends)}
+    found.copies |= {path for path in owners if ends and peft_name(path, model.origin).endswith(ends)}
 
     adaptable = {*linears(model), _HEAD}
     for name in stored.layers:
@@ -115,7 +118,7 @@ def _by_their_name(paths: Iterable[str]) -> dict[str, str]:
 def _token_ids(stored: Files, name: str, vocabulary: int) -> np.ndarray:
     ids = stored.config.get("trainable_token_indices")
     if isinstance(ids, dict):
-        ids = next((own for end, own in ids.items() if name.endswith(end)), None)
+        ids = next((own for end, own in ids.items() if stored.aliases.get(name, name).endswith(end)), None)
     if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < vocabulary for token in ids):
         raise CheckpointError(
             f"In {files.CONFIG}, `trainable_token_indices` must list ids below {vocabulary} for {name}. "
