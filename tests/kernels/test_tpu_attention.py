@@ -45,7 +45,7 @@ def check_steps(backend, spec, dtype, pages_dtype, atol):
     ]
     sinks = np.full(HEADS, -np.inf) if latent else rng.normal(size=HEADS).astype("f")
     expected = [
-        plain_attention(q, k, k[..., : stores.value_dim] if latent else v, spec.reach, sinks)
+        plain_attention(q, k, k[..., : stores.value_dim] if latent else v, spec.reach, sinks, spec.softcap)
         for q, k, v in sequences
     ]
     table = np.pad(1 + rng.permutation(9).reshape(3, 3), ((0, 1), (0, 0)))

@@ -15,7 +15,7 @@ from tpu_models.kernels.xla import XlaBackend
 HEADS, SIZE, ROWS = 4, 8, 700
 
 
-def plain_attention(q, k, v, reach, sinks):
+def plain_attention(q, k, v, reach, sinks, cap=None):
     position = np.arange(len(q))
     seen = position <= position[:, None]
     if isinstance(reach, Sliding):
@@ -23,7 +23,8 @@ def plain_attention(q, k, v, reach, sinks):
     if isinstance(reach, Chunked):
         seen &= position // reach.size == position[:, None] // reach.size
     k, v = (np.repeat(x, HEADS // x.shape[1], axis=1) for x in (k, v))
-    odds = np.exp(np.einsum("tnh,cnh->ntc", q, k) * 0.3) * seen
+    scores = np.einsum("tnh,cnh->ntc", q, k) * 0.3
+    odds = np.exp(cap * np.tanh(scores / cap) if cap else scores) * seen
     return np.einsum("ntc,cnh->tnh", odds / (odds.sum(-1, keepdims=True) + np.exp(sinks)[:, None, None]), v)
 
 

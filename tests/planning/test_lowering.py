@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import pytest
 from typer.testing import CliRunner
 
@@ -11,13 +12,14 @@ from tests.kernels.tpu_backends import needs_tokamax
 from tests.planning.configs import write
 from tests.recorded import recorded
 from tpu_models.cli import app
+from tpu_models.engine.device.encoder import Encoder
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import notice
 from tpu_models.kernels.tpu import limits
 from tpu_models.kernels.tpu.backend import TpuBackend
-from tpu_models.planning import slices
+from tpu_models.planning import slices, traces
 from tpu_models.planning.deployment import Deployment, abstract_mesh
-from tpu_models.planning.lowering import lower_step
+from tpu_models.planning.lowering import lower, lower_step
 
 pytestmark = [pytest.mark.slow, needs_tokamax]
 
@@ -42,6 +44,11 @@ WIDE = {
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
+    "vocab_size_per_layer_input": 128256,
+    "n_embd": 4096,
+    "n_head": 32,
+    "n_inner": 16384,
+    "n_positions": 131072,
 }
 
 
@@ -71,6 +78,10 @@ def test_every_family_lowers_at_a_real_width(name, tmp_path, caplog):
     notice.cache_clear()
     config = json.loads((recorded(name)[0] / "config.json").read_text())
     config |= {key: size for key, size in WIDE.items() if config.get(key)}
+    for layer in config.get("per_layer_config", {}).values():
+        layer["head_dim"] = 512
+    for factors in {"short_factor", "long_factor"} & config.get("rope_parameters", {}).keys():
+        config["rope_parameters"][factors] *= 8
     (tmp_path / "config.json").write_text(json.dumps(config))
     step = lowered(tmp_path, "v6e-8", 2048)
     assert calls(step.kernels, "RPA", "MLA") >= 2 and "plain XLA" not in caplog.text
@@ -117,3 +128,21 @@ def test_tiles_and_tables_that_overflow_are_reported(tmp_path, monkeypatch):
     assert decode["vector_memory_bytes"] > 3 * 8 * 512 * 33 * 128 * 4
     found = plan(write(tmp_path, "r1", num_hidden_layers=1), "--tpu", "v6e-4", *sizes)
     assert not found["fits"] and "scalar memory" in found["lowered"]["decode"]["problems"][0]
+
+
+def test_a_step_with_an_image_that_sees_both_ways_lowers(published, tmp_path):
+    config = json.loads((published / "google--gemma-4-26B-A4B" / "config.json").read_text())
+    config["text_config"]["num_hidden_layers"] = 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    target, model = slices.find("v6e-4"), tm.load(tmp_path, weights="abstract")
+    mesh = abstract_mesh(model, target)
+    deployment = Deployment.of(model, target, mesh, TpuBackend(chip=target.chip), Settings.of()).fitted()
+    encoder = Encoder(model.processor(None, None), mesh)
+    encoder.set_model(deployment.model, [])
+    arguments = (
+        jax.tree.leaves(deployment.model),
+        deployment.pools(),
+        encoder.blank(deployment.batch(512)[1]),
+    )
+    jaxpr, _ = lower(deployment.programs().forward, arguments, mesh)
+    assert calls({name: kernel.calls for name, kernel in traces.kernels(jaxpr).items()}, "RPA") == 4

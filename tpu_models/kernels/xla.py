@@ -4,7 +4,7 @@ It walks the context block by block with a running softmax, so time follows the 
 memory does not depend on them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -127,32 +127,44 @@ class XlaBackend(Backend):
         sinks_N: jax.Array | None,
         ahead_T: jax.Array | None,
     ) -> tuple[jax.Array, Pages]:
-        starts, lengths, table = batch = Ragged(*map(jnp.asarray, batch))
-        rows = jnp.arange(len(q_TNH))
-        counts = jnp.diff(starts)
-        owner, positions = _locate(rows, batch)
+        batch = Ragged(*map(jnp.asarray, batch))
         pages = write(k_TKH, v_TKH, pages, batch)
-        attend = partial(_attend, pages=pages, spec=spec, scale=scale, sinks_N=sinks_N)
 
-        # Sequences with one new token go together, and the others one tile of queries at a time.
-        single = counts == 1
-        decoded = attend(q_TNH[starts[:-1], None], jnp.where(single, lengths - 1, -1)[:, None], table)
-        result = jnp.where((single[owner] & (rows < starts[-1]))[:, None, None], decoded[owner, 0], 0)
-        height = min(_QUERY_TILE, len(q_TNH))
-        longer = jnp.where(single, 0, counts)
+        def read(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+            k, *v = (store.read(ids, spec.stores, q_TNH.dtype) for store in pages)
+            return k, v[0] if v else k[..., : spec.stores.value_dim]
 
-        def visit(index: jax.Array, result: jax.Array) -> jax.Array:
-            sequence, offset = tile_of(index, longer, height)
-            tile = starts[sequence] + offset + jnp.arange(height)
-            owned = tile < starts[sequence + 1]
-            own = jnp.where(owned, positions[tile], -1)[None]
-            last = None if ahead_T is None else own + ahead_T[tile] * owned
-            heads = attend(q_TNH[tile][None], own, table[sequence, None], last)
-            return result.at[jnp.where(owned, tile, len(result))].set(heads[0], mode="drop")
+        how: dict[str, Any] = {"spec": spec, "scale": scale, "sinks_N": sinks_N}
+        return attend_to_written(q_TNH, batch, ahead_T, read=read, size=pages[0].data.shape[1], **how), pages
 
-        if height > 1:
-            result = lax.fori_loop(0, jnp.sum(-(-longer // height)), visit, result)
-        return result.astype(q_TNH.dtype), pages
+
+def attend_to_written(q_TNH: jax.Array, batch: Ragged, ahead_T: jax.Array | None, **how: Any) -> jax.Array:
+    """A step's attention, once its keys and values are in pages of any layout. `how` is for `_attend`."""
+    starts, lengths, table = batch
+    rows = jnp.arange(len(q_TNH))
+    counts = jnp.diff(starts)
+    owner, positions = _locate(rows, batch)
+    attend = partial(_attend, **how)
+
+    # Sequences with one new token go together, and the others one tile of queries at a time.
+    single = counts == 1
+    decoded = attend(q_TNH[starts[:-1], None], jnp.where(single, lengths - 1, -1)[:, None], table)
+    result = jnp.where((single[owner] & (rows < starts[-1]))[:, None, None], decoded[owner, 0], 0)
+    height = min(_QUERY_TILE, len(q_TNH))
+    longer = jnp.where(single, 0, counts)
+
+    def visit(index: jax.Array, result: jax.Array) -> jax.Array:
+        sequence, offset = tile_of(index, longer, height)
+        tile = starts[sequence] + offset + jnp.arange(height)
+        owned = tile < starts[sequence + 1]
+        own = jnp.where(owned, positions[tile], -1)[None]
+        last = None if ahead_T is None else own + ahead_T[tile] * owned
+        heads = attend(q_TNH[tile][None], own, table[sequence, None], last)
+        return result.at[jnp.where(owned, tile, len(result))].set(heads[0], mode="drop")
+
+    if height > 1:
+        result = lax.fori_loop(0, jnp.sum(-(-longer // height)), visit, result)
+    return result.astype(q_TNH.dtype)
 
 
 def write(
@@ -183,14 +195,17 @@ def _attend(
     table_SP: jax.Array,
     last_ST: jax.Array | None = None,
     *,
-    pages: tuple[Store, ...],
+    read: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
+    size: int,
     spec: CacheSpec,
     scale: float,
     sinks_N: jax.Array | None,
 ) -> jax.Array:
-    """Attention in float32 for queries at these positions, which see up to `last_ST`. One at -1 is unused."""
+    """Attention in float32 for queries at these positions, which see up to `last_ST`. One at -1 is unused.
+
+    `read` gives the keys and values `[S, P * size, K, H]` that the pages `[S, P]` hold.
+    """
     last_ST = positions_ST if last_ST is None else last_ST
-    size = pages[0].data.shape[1]
     dtype = q_STNH.dtype
     stride = min(max(1, _CONTEXT_BLOCK // size), table_SP.shape[1])
     q_STKGH = q_STNH.reshape(*q_STNH.shape[:2], spec.stores.heads, -1, q_STNH.shape[-1])
@@ -203,8 +218,7 @@ def _attend(
         start = first_S // size + index * stride
         ids = jnp.take_along_axis(table_SP, start + jnp.arange(stride), axis=1, mode="clip")
         context_SC = start * size + jnp.arange(stride * size)
-        k = pages[0].read(ids, spec.stores, dtype)
-        v = pages[1].read(ids, spec.stores, dtype) if pages[1:] else k[..., : spec.stores.value_dim]
+        k, v = read(ids)
         # Unwritten slots may hold NaN, which a weight of zero would not remove.
         v = jnp.where(((context_SC >= first_S) & (context_SC <= last_S))[..., None, None], v, 0)
         seen = (context_SC[:, None] >= first_ST[..., None]) & (context_SC[:, None] <= last_ST[..., None])

@@ -45,7 +45,7 @@ class Layout:
             turn, member = divmod(seen[spec], size)
             seen[spec] += 1
             group, _ = groups.setdefault((spec, turn), (len(groups), spec))
-            pool, _ = pools.setdefault((spec.stores, spec.two_way, member), (len(pools), spec))
+            pool, _ = pools.setdefault((spec.stores, member), (len(pools), spec))
             places.append((group, pool))
         group_specs, pool_specs = (tuple(spec for _, spec in found.values()) for found in (groups, pools))
         return cls(group_specs, pool_specs, tuple(places))

@@ -50,6 +50,20 @@ def attend(
     return result[..., :size].astype(q_TNH.dtype), pages
 
 
+def read(pages: jax.Array, ids_SP: jax.Array, paging: Paging, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The keys and the values `[S, P * page size, K, H]` in these pages, for XLA to attend to."""
+    stores = paging.spec.stores
+    # A scale's bytes may spell NaN, which a copy need not keep.
+    held = pages[ids_SP].view(jnp.uint8) if pages.dtype == FP8 else pages[ids_SP]
+    held = jnp.moveaxis(held, -1, 2) if paging.tokens_in_lanes else held
+    held = held.reshape(len(ids_SP), ids_SP.shape[1] * paging.size, stores.heads, 2, -1)
+    x = held[..., : stores.dim].view(pages.dtype).astype(jnp.float32)
+    if pages.dtype == FP8:
+        scale = held[..., paging.head_size : paging.head_size + SCALE.itemsize]
+        x *= lax.bitcast_convert_type(scale, SCALE)[..., None]
+    return x[..., 0, :].astype(dtype), x[..., 1, :].astype(dtype)
+
+
 def _stored(x_TKH: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array | None]:
     """The numbers for a page, and for fp8 each head's scale."""
     if dtype != FP8:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ from tpu_models.kernels.tpu.chips import CHIPS, LANES, Chip
 from tpu_models.kernels.tpu.chunks import by_chunk
 from tpu_models.kernels.tpu.limits import Paging, Tiles
 from tpu_models.kernels.tpu.matmul import Tiled
-from tpu_models.kernels.xla import XlaBackend
+from tpu_models.kernels.xla import XlaBackend, attend_to_written
 from weight_mapping.errors import ConfigError
 
 _SMALLEST_GROUP = 32
@@ -110,6 +111,26 @@ class TpuBackend(XlaBackend):
         else:
             result, data = attention.attend(q_TNH, k_TKH, v_TKH, pages.data, batch, sinks_N=sinks_N, **how)
         return jnp.where(live[:, None, None], result, 0), Pool(data, pages.page_size)
+
+    def attend_both_ways(
+        self,
+        q_TNH: jax.Array,
+        k_TKH: jax.Array,
+        v_TKH: jax.Array | None,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        ahead_T: jax.Array | None,
+        **how: Any,
+    ) -> tuple[jax.Array, Pages]:
+        """The kernel is causal. It writes the pages, and XLA attends to them."""
+        if not isinstance(pages, Pool):
+            return super().attend_both_ways(q_TNH, k_TKH, v_TKH, pages, batch, ahead_T=ahead_T, **how)
+        notice("A step with an image that sees both ways attends on plain XLA, which is slower.")
+        _, pages = self.attend(q_TNH, k_TKH, v_TKH, pages, batch, **how)
+        read = partial(attention.read, pages.data, paging=pages.paging(how["spec"]), dtype=q_TNH.dtype)
+        batch = Ragged(*map(jnp.asarray, batch))
+        return attend_to_written(q_TNH, batch, ahead_T, read=read, size=pages.page_size, **how), pages
 
     def expands(self, q_TNH: Any, up: UpWeights, pages: Pages, batch: Ragged, spec: CacheSpec) -> bool:
         if not isinstance(pages, Pool) or Kernel.LATENT_PREFILL in self.failed:

@@ -85,8 +85,6 @@ class Paging:
         if self.dtype not in (jnp.bfloat16, jnp.float32) and (self.latent or self.dtype != FP8):
             name = "fp8" if self.dtype == FP8 else self.dtype.name
             return f"it takes no {'latent pages' if self.latent else 'pages'} of {name}"
-        if self.spec.two_way:
-            return "this model's images see both ways. For text alone, pass `language_model_only=True`"
         if self.latent and chip.generation < 6:
             return "latent attention needs a TPU v6e or later"
         if self.latent and stores.dim == stores.value_dim:

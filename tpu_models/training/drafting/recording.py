@@ -72,7 +72,7 @@ def tables(target: CausalLM, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """These rows of the embedding and of the head, in whatever form the model holds them."""
     embedded = jax.jit(lambda model, ids: model.embed(ids))(target, ids)
     if target.lm_head is None:
-        return np.asarray(embedded, np.float32), np.asarray(embedded, np.float32)
+        return np.asarray(embedded, np.float32), np.asarray(embedded, np.float32) / target.embed_tokens.scale
     columns, width = jax.jit(lambda model, x, ids: model.logits(x)[:, ids]), embedded.shape[-1]
     units = np.eye(width, dtype=embedded.dtype)
     head = np.concatenate(
