@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -114,7 +117,7 @@ def test_token_types_and_gradients(name, tmp_path):
         np.testing.assert_allclose(got[...], want[...], atol=1e-5, rtol=1e-3, err_msg=str(path))
 
 
-def check_engine(name, **settings):
+def check_engine(name, hits=True, **settings):
     rows = 9 if name == "gemma3" else 70
     sizes = {"block_size": 4, "max_model_len": 200, "max_num_seqs": 3, "max_num_batched_tokens": rows + 2}
     llm = tm.LLM(made(name)[2], **sizes, **settings)
@@ -140,6 +143,8 @@ def check_engine(name, **settings):
         return results
 
     first, *_ = run([stem, wide, text(1), tall, text(2)], [tall, text(5)], [text(9, seed=1), wide])
+    if not hits:
+        return
     end = first.prompt_token_ids.index(END)
     # The last whole page that these two prompts share ends inside the image, so the hit stops before it.
     assert end % 4 in (1, 2)
@@ -211,3 +216,30 @@ def test_converting_saving_and_leaving_the_tower_out(name, tmp_path):
     assert not any(spec.two_way for spec in alone.cache_specs)
     inputs = inputs_of(name, picture(30, 50))
     assert np.isfinite(forward(tm.load(folder, weights="random", dtype="bfloat16"), inputs)).all()
+
+
+@pytest.mark.slow
+def test_captured_weights_look_ahead_within_an_image():
+    inputs = inputs_of("gemma3", text(3), picture(30, 50), text(2))
+    logits, seen = tm.capture(tm.load(made("gemma3")[2]), ["layers.1.self_attn.weights"], **inputs)
+    np.testing.assert_allclose(logits, expected("gemma3", inputs), atol=1e-4)
+    ahead = np.triu(seen["layers.1.self_attn.weights"][0, 0], 1) > 0
+    image = inputs["input_ids"][0] == IMAGE
+    np.testing.assert_array_equal(ahead, np.triu(np.outer(image, image), 1))
+
+
+@pytest.mark.slow
+def test_on_a_mesh():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.vision.test_gemma"], env=environment, capture_output=True, text=True
+    )
+    assert not done.returncode, done.stderr[-3000:]
+
+
+if __name__ == "__main__":
+    for each in CONFIGS:
+        given = inputs_of(each, text(3), picture(30, 50), text(2))
+        sharded = tm.load(made(each)[2], mesh={"data": 2, "model": 2})
+        np.testing.assert_allclose(forward(sharded, given), expected(each, given), atol=1e-4)
+        check_engine(each, hits=False, mesh={"data": 2, "model": 2})

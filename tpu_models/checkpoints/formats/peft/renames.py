@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
 from tpu_models import models
 from tpu_models.checkpoints.formats.peft import files
@@ -84,7 +83,9 @@ def _join(finetune: Finetune, link: Link, heights: Sequence[int]) -> None:
     if len(present) == len(paths) and all(np.array_equal(each, a[0]) for each in a):  # As PEFT gave them.
         joined = a[0], np.concatenate(b)
     else:
-        joined = np.concatenate(a), scipy.linalg.block_diag(*b)
+        from scipy.linalg import block_diag  # Slow to import.
+
+        joined = np.concatenate(a), block_diag(*b)
     finetune.adapters[paths[0]] = Adapter(InMemory(joined[0]), InMemory(joined[1]), scale)
     for vectors in (finetune.magnitudes, finetune.biases):
         if vectors.keys() & paths:
