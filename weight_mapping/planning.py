@@ -234,10 +234,10 @@ class _Group:
                 sizes = solve(sizes | dict.fromkeys(unknown[1:], 1), (right, shape))
             else:
                 raise ConfigError(f"{relation.rule}: give `sizes` for all but one of {', '.join(unknown)}.")
-        if axis := relation.rule.parts:
+        if joined := relation.rule.parts:
             lengths = self._lengths(sizes, parameters)
-            wanted = {member: shape_of(right, sizes | {axis: length}) for member, length in lengths.items()}
-            sizes[axis] = sum(lengths.values())
+            wanted = {member: shape_of(right, sizes | {joined: length}) for member, length in lengths.items()}
+            sizes[joined] = sum(lengths.values())
         else:
             wanted = dict.fromkeys(self.members, shape_of(right, sizes))
         if any(tuple(parameters[member]) != wanted[member] for member in self.members):

@@ -276,3 +276,18 @@ def test_a_layer_reads_only_the_keys_of_an_earlier_one_like_it():
     for options in (({"source": 1}, {}), ({}, {"source": 0, "reach": Sliding(3)})):
         with pytest.raises(tm.Error, match="cannot read the keys and values"):
             build(*options)
+
+
+def test_an_adapter_of_mixtral_from_transformers_4(tmp_path):
+    a, b = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((2, 64), (96, 2)))
+    module = "base_model.model.model.layers.0.block_sparse_moe.experts.1.w3"
+    save_file(
+        {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}, tmp_path / "adapter_model.safetensors"
+    )
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "alpha_pattern": {"w3": 6}}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    model = tm.load(checkpoint("mixtral"))
+    before = np.array(model.layers[0].mlp.experts.up_proj.weight[...])
+    tm.load_lora(model, tmp_path)
+    before[1] += 3 * (b @ a).T
+    np.testing.assert_allclose(model.layers[0].mlp.experts.up_proj.weight[...], before, atol=1e-5)

@@ -144,7 +144,7 @@ def attend_to_written(q_TNH: jax.Array, batch: Ragged, ahead_T: jax.Array | None
     rows = jnp.arange(len(q_TNH))
     counts = jnp.diff(starts)
     owner, positions = _locate(rows, batch)
-    attend = partial(_attend, **how)
+    attend: Callable[..., jax.Array] = partial(_attend, **how)
 
     # Sequences with one new token go together, and the others one tile of queries at a time.
     single = counts == 1

@@ -43,6 +43,9 @@ class Block(nnx.Module):
     The two are the attributes `mixer_name` and `mlp_name`, as the checkpoint calls them.
     """
 
+    self_attn: Any
+    mlp: Any
+
     def __init__(
         self,
         config: DecoderConfig,

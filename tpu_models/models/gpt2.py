@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from tpu_models.fields import Size
 from tpu_models.layers import MLP, Attention, Block, CausalLM, DecoderConfig, Init, LayerNorm
-from tpu_models.models.architecture import Architecture
+from tpu_models.models.architecture import Architecture, Rules
 from weight_mapping import Ignore, Rule
 
 _SPELLINGS = {
@@ -69,6 +69,6 @@ RENAMES = (
     ),
     *(Rule(f"h.{{n}}.{a}.bias", f"layers.{{n}}.{b}.bias") for a, b in _LINEAR.items()),
 )
-RULES = (*RENAMES, Rule("lm_head.weight"), Ignore(r".*\.attn\.(masked_)?bias", why="the causal mask"))
+RULES: Rules = (*RENAMES, Rule("lm_head.weight"), Ignore(r".*\.attn\.(masked_)?bias", why="the causal mask"))
 PREFIXES = ({"": "transformer.", "lm_head.": ""}, {"": ""})
 GPT2 = Architecture(("GPT2LMHeadModel", "gpt2"), Gpt2Config, build, RULES, PREFIXES, RENAMES)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.engine.handmade import requests_of, submission
 from tpu_models.cache import KV, CacheSpec, Chunked, Full, Sliding
 from tpu_models.engine.requests.adapter import Adapter
+from tpu_models.engine.requests.attachments import Attachments, Piece
 from tpu_models.engine.scheduling.pages import Layout, PagePool, PageTables
 from tpu_models.engine.scheduling.plans import StepResult
 from tpu_models.engine.scheduling.scheduler import Scheduler
@@ -238,3 +240,40 @@ def test_groups_are_padded_to_one_size(sliding, full, tables, pools):
     assert (len(layout.groups), len(layout.pools)) == (tables, pools)
     assert len(set(layout.places)) == len(specs) and layout.places[-1] == layout.places[3]
     assert [layout.groups[group] for group, _ in layout.places[:-1]] == specs
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_chunk_or_prefix_hit_cuts_an_image_that_sees_both_ways(seed):
+    rng = random.Random(seed)
+    size, budget = rng.randint(1, 5), rng.randint(6, 14)
+    layout = Layout.of([CacheSpec(STORES, Sliding(5), two_way=True), CacheSpec(STORES, Full())])
+    count = layout.max_pages(50, size, budget) + rng.choice([0, 5, 90])
+    scheduler = Scheduler(
+        PageTables(layout, count, size, 5, 50, caching=True),
+        Counter(),
+        max_sequences=5,
+        max_tokens=budget,
+        max_adapters=1,
+        shared_prompt_tokens=rng.choice([None, 2]),
+        max_chunk=rng.choice([None, 3]),
+    )
+    first = rng.choice([0, 3])
+    images = [Piece(first, first + budget, "image", None, b"a"), Piece(20, 25, "image", None, b"b")]
+    requests = []
+    for _ in range(2000):
+        if len(requests) < 12 and rng.random() < 0.5:
+            plain = submission([1] * rng.randint(25, 30), max_tokens=rng.randint(1, 15))
+            requests += requests_of(replace(plain, attachments=Attachments(rng.choice([images, []]), None)))
+            scheduler.add(requests[-1])
+        busy = bool(scheduler.running or scheduler.waiting)
+        plan, result = scheduler.schedule(), StepResult()
+        assert busy == (0 < plan.size <= budget)
+        for request, start, end in plan.work:
+            pieces = request.submission.attachments.pieces
+            assert not any(image.start < edge < image.end for image in pieces for edge in (start, end))
+            result.tokens[request] = [2] * (end == len(request.tokens))
+        scheduler.advance(plan)
+        scheduler.commit(plan, result)
+        if len(requests) == 12 and not busy:
+            break
+    assert all(len(request.tokens) == request.max_length for request in requests)

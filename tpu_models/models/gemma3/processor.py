@@ -12,6 +12,7 @@ import numpy as np
 from tpu_models.fields import Positive
 from tpu_models.media.images import read_image
 from tpu_models.media.processor import Item, PixelSettings, Processor, read_settings, stored_settings
+from tpu_models.models.gemma3.text import ImageTokens
 from weight_mapping.errors import ConfigError
 
 _LONGEST_RUN = 31
@@ -29,12 +30,12 @@ class Settings(PixelSettings):
 class SquareProcessor(Processor):
     two_way = True
 
-    def __init__(self, tile: int, rows: int, token: int, begin: int, end: int, folder: Path | None) -> None:
-        self.tokens = {"image": token}
+    def __init__(self, tile: int, images: ImageTokens, folder: Path | None) -> None:
+        self.tokens = {"image": images.image_token_index}
         self._tile = tile
-        self._rows = rows
-        self._begin = begin
-        self._end = end
+        self._rows = images.mm_tokens_per_image
+        self._begin = images.boi_token_index
+        self._end = images.eoi_token_index
         self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 
     def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:

@@ -1,6 +1,5 @@
 """Gemma 3: windows with their own RoPE, a norm on both sides of each layer, and SigLIP's tower."""
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -202,9 +201,7 @@ class Gemma3(VisionLM):
     def processor(self, folder: Path | None, vocabulary: Any) -> Any:
         from tpu_models.models.gemma3.processor import SquareProcessor  # Brings in Pillow.
 
-        return SquareProcessor(
-            self.config.vision.image_size, *dataclasses.astuple(self.config.images), folder
-        )
+        return SquareProcessor(self.config.vision.image_size, self.config.images, folder)
 
 
 def join_images(pass_: DensePass, chosen: jax.Array, types: Any) -> None:

@@ -30,6 +30,14 @@ EMBEDDING_A, EMBEDDING_B = "lora_embedding_A", "lora_embedding_B"
 _PART = re.compile(rf"(.+)\.({'|'.join(map(re.escape, (A, B, BIAS, MAGNITUDE, EMBEDDING_A, EMBEDDING_B)))})")
 _TOKENS = ".token_adapter.trainable_tokens_delta"
 _WRAPPER = re.compile(r"\.(token_adapter|base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
+_RENAMED = {
+    r"vision_tower\.vision_model\.": "vision_tower.",
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"(\.experts\.\d+\.)w1$": r"\1gate_proj",
+    r"(\.experts\.\d+\.)w2$": r"\1down_proj",
+    r"(\.experts\.\d+\.)w3$": r"\1up_proj",
+}
+"""From transformers 4 to 5."""
 
 # Any other setting must be empty or false, so that a variant that PEFT adds later is refused too.
 _UNDERSTOOD = {
@@ -60,20 +68,18 @@ class Files:
         self.weights: dict[str, Tensor] = {}
         """Whole parameters."""
         self.aliases: dict[str, str] = {}
-        """What the config calls each module that `renames.to_ours` has moved."""
+        """What the config calls a module that goes by another name here."""
         tensors = _tensors(self.folder)
         # Beside a trained copy PEFT may store the original, which then gives way.
         for key in sorted(tensors, key=lambda key: ".original_module." not in key):
             name = key.removeprefix(ROOT).replace(f"{MAGNITUDE}.weight", MAGNITUDE)
-            name = name.replace(
-                "vision_tower.vision_model.", "vision_tower."
-            )  # transformers 4 has that level.
             if match := _PART.fullmatch(name):
-                self.layers.setdefault(match[1], {})[match[2]] = tensors[key]
+                self.aliases[_current(match[1])] = match[1]
+                self.layers.setdefault(_current(match[1]), {})[match[2]] = tensors[key]
             elif name.endswith(_TOKENS):
                 self.tokens[name.removesuffix(_TOKENS)] = tensors[key]
             else:
-                self.weights[_WRAPPER.sub("", name)] = tensors[key]
+                self.weights[_current(_WRAPPER.sub("", name))] = tensors[key]
         if not tensors:
             raise CheckpointError(f"The adapter in {self.folder} is empty.")
 
@@ -106,6 +112,12 @@ class Files:
         require_shapes(name, self.layers[name], wanted)
         values = {key: floats(name, tensor) for key, tensor in self.layers[name].items()}
         return Adapter(values.pop(keys[0]), values.pop(keys[1]), scale), values
+
+
+def _current(name: str) -> str:
+    for old, new in _RENAMED.items():
+        name = re.sub(old, new, name)
+    return name
 
 
 def require_shapes(name: str, parts: Mapping[str, Tensor], wanted: Mapping[str, tuple[Any, ...]]) -> None:
