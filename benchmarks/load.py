@@ -1,10 +1,12 @@
 """`tpu-models serve` under load: against `LLM.generate`, or against llama-server.
 
 python benchmarks/load.py stress
+python benchmarks/load.py routes
 python benchmarks/load.py versus --llama-server llama.cpp/build/bin/llama-server --gguf q8_0.gguf
 
 `stress` sends 1,000 chats from 64 clients. A tenth hang up, a tenth are malformed, and half of the rest
 stream. `generate` then gets the same prompts, and the number of tokens that each client received.
+`routes` spreads the same mix over chats, responses, messages and embeddings.
 `versus` streams the same chats to both servers from 16 clients. Each `--setting` is a set of llama-server's
 flags, and the best one counts. The client shares the cores, so it is plain sockets and parses little.
 """
@@ -54,6 +56,7 @@ class Call(NamedTuple):
     tokens: int = 0
     """That the client receives."""
     hangs_up: bool = False
+    path: str = "/v1/chat/completions"
 
 
 class Server(NamedTuple):
@@ -83,20 +86,39 @@ def mixed(number: int) -> Call:
     return chat(number, random.Random(number).randint(4, 28), stream=number // 10 % 2 == 0)
 
 
+def rerouted(call: Call, path: str) -> Call:
+    """The same request in another route's words. A malformed one stays malformed."""
+    if call.messages is None:
+        body = call.body if path == "/v1/messages" else call.body.replace(b'"messages"', b'"input"')
+        return call._replace(body=body.replace(b'"Hi"}', b"7}").replace(b"1000000", b"-1"), path=path)
+    asked = json.loads(call.body)
+    del asked["stream_options"]
+    if path == "/v1/responses":
+        asked["input"] = asked.pop("messages")
+        asked["max_output_tokens"] = asked.pop("max_tokens")
+    elif path == "/v1/embeddings":
+        asked = {"input": [call.messages[0]["content"]] * (16 if call.hangs_up else 1)}
+        call = call._replace(tokens=0)
+    return call._replace(body=json.dumps(asked).encode(), path=path)
+
+
 async def send(port: int, call: Call) -> tuple[int, int]:
     """The status, and the number of prompt tokens. It fails unless exactly the expected tokens came."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    head = f"POST {call.path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(call.body)}\r\n\r\n"
     with contextlib.closing(writer):
         writer.write(head.encode() + call.body)
+        if call.hangs_up and not call.tokens:  # No stream shows when the work has begun.
+            await asyncio.sleep(0.2)
+            return 200, 0
         status = int((await reader.readline()).split()[1])
         if call.hangs_up and status == 200:
             for _ in range(HANG_UP_AFTER):
                 await reader.readuntil(b"data: {")
             return status, 0
-        usage = dict(re.findall(rb'"(prompt|completion)_tokens":(\d+)', await reader.read()))
-    assert int(usage.get(b"completion", 0)) == call.tokens, (status, usage, call)
+        usage = dict(re.findall(rb'"(prompt|completion|output)_tokens":(\d+)', await reader.read()))
+    assert int(usage.get(b"completion", usage.get(b"output", 0))) == call.tokens, (status, usage, call)
     return status, int(usage.get(b"prompt", 0))
 
 
@@ -171,6 +193,23 @@ def stress(arguments: argparse.Namespace) -> None:
             assert statuses[200] == len(good) and max(statuses) < 500 and not pages
 
 
+def routes(arguments: argparse.Namespace) -> None:
+    paths = random.Random(0).choices(
+        [None, "/v1/responses", "/v1/messages", "/v1/embeddings"], k=arguments.requests
+    )
+    calls = [rerouted(mixed(number), path) if path else mixed(number) for number, path in enumerate(paths)]
+    with ours(arguments.model, max_model_len=1024, num_blocks=512) as server:
+        for _ in range(arguments.rounds):
+            _, answers = run(server, calls, arguments.clients)
+            time.sleep(1)  # For the last hang-up.
+            statuses = Counter(status for status, _ in answers)
+            pages = server.metric("used_pages")
+            hang_ups = sum(call.hangs_up for call in calls)
+            print(f"statuses {dict(statuses)}, of which {hang_ups} hung up; pages in use {pages:.0f}")
+            assert statuses[200] == sum(bool(call.messages) for call in calls)
+            assert max(statuses) < 500 and not pages
+
+
 def versus(arguments: argparse.Namespace) -> None:
     clients = arguments.clients
     llama = [arguments.llama_server, "-m", arguments.gguf, "-t", THREADS, "-np", clients, "-c", 256 * clients]
@@ -201,7 +240,11 @@ def versus(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    for job, size, requests, clients in ((stress, "135M", 1000, 64), (versus, "360M", 32, 16)):
+    for job, size, requests, clients in (
+        (stress, "135M", 1000, 64),
+        (routes, "135M", 1000, 64),
+        (versus, "360M", 32, 16),
+    ):
         command = commands.add_parser(job.__name__)
         command.set_defaults(job=job)
         command.add_argument("--model", default=f"HuggingFaceTB/SmolLM2-{size}-Instruct")

@@ -1,8 +1,11 @@
 """The official client against `tpu-models serve` on SmolLM2-135M-Instruct."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import openai
 import pydantic
 import pytest
 
@@ -81,6 +84,51 @@ def test_a_schema_a_tool_and_a_plain_chat_share_a_batch(server):
     (choice,) = plain.result().choices
     spelled = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes).decode()
     assert spelled == choice.message.content + "<|im_end|>"
+
+
+def test_the_three_chat_routes_give_one_answer_whole_and_streamed(server):
+    expected = server.chat(**ASKED).choices[0].message.content
+    responses, messages = server.client.responses, server.anthropic.messages
+    asked = {"model": DEFAULT_MODEL, "input": QUESTION[0]["content"], "temperature": 0}
+    with responses.stream(**asked) as stream:
+        assert stream.get_final_response().output_text == responses.create(**asked).output_text == expected
+    asked = ASKED | {"max_tokens": 100, "extra_body": {"temperature": 0}}
+    with messages.stream(**asked) as stream:
+        assert "".join(stream.text_stream) == messages.create(**asked).content[0].text == expected
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_an_agent_calls_its_tool_and_answers(server, streams, monkeypatch):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    import agents
+
+    agents.set_tracing_disabled(True)
+    cities = []
+
+    @agents.function_tool
+    def weather(city: Literal["Paris", "Oslo"]) -> str:
+        """Today's weather in a city."""
+        cities.append(city)
+        return "Snow"
+
+    async def run():
+        plain = openai.DefaultAsyncHttpxClient(trust_env=False)
+        async with openai.AsyncOpenAI(
+            base_url=f"{server.url}/v1", api_key="none", http_client=plain
+        ) as client:
+            settings = agents.ModelSettings(tool_choice="weather", temperature=0, max_tokens=48)
+            model = agents.OpenAIResponsesModel(DEFAULT_MODEL, client)
+            agent = agents.Agent("forecaster", tools=[weather], model=model, model_settings=settings)
+            if not streams:
+                return await agents.Runner.run(agent, "What is the weather in Oslo?")
+            result = agents.Runner.run_streamed(agent, "What is the weather in Oslo?")
+            assert [event async for event in result.stream_events()]
+            return result
+
+    result = asyncio.run(run())
+    kinds = [item.type for item in result.new_items]
+    assert kinds[:2] == ["tool_call_item", "tool_call_output_item"] and kinds[-1] == "message_output_item"
+    assert cities[0] == "Oslo" and result.final_output
 
 
 def test_closing_a_stream_stops_its_work(server):

@@ -70,7 +70,7 @@ def decode_text(data: bytes, where: object, error_type: type[Error] = Checkpoint
         ) from None
 
 
-def parse_json(data: bytes, where: object) -> dict[str, Any]:
+def parse_json(data: bytes, where: object, kind: type = dict) -> Any:
     try:
         value = json.loads(decode_text(data, where))
     except RecursionError:
@@ -79,12 +79,13 @@ def parse_json(data: bytes, where: object) -> dict[str, Any]:
         raise CheckpointError(
             f"{where} is not valid JSON: {error}. Repair it or download it again."
         ) from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{where} must hold a JSON object, not a {type(value).__name__}.")
+    if not isinstance(value, kind):
+        wanted = "object" if kind is dict else "list"
+        raise CheckpointError(f"{where} must hold a JSON {wanted}, not a {type(value).__name__}.")
     return value
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         if file_size(path) > MAX_JSON_BYTES:
             raise CheckpointError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a JSON file.")
@@ -92,7 +93,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
     refuse_pointer(path, data)
-    return parse_json(data, path)
+    return parse_json(data, path, kind)
 
 
 def json_bytes(value: object) -> bytes:

@@ -21,6 +21,11 @@ PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 INDEXES = (INDEX, PICKLED[1])
 TEMPLATES = "additional_chat_templates"
 """The subfolder of a tokenizer's named chat templates."""
+MODULES = "modules.json"
+POOLING = "1_Pooling"
+SENTENCES = ("config_sentence_transformers.json", "sentence_bert_config.json")
+"""These three are what sentence-transformers adds to an embedding model."""
+SUBFOLDERS = {TEMPLATES: ("*.jinja",), POOLING: (CONFIG,)}
 
 TOKENIZERS = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"),
@@ -35,6 +40,7 @@ _READ_BY_LOADERS = (
     *(*TOKENIZERS, "tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.*.json", "tokenizer.model.v*", "*.tiktoken", "*.spm", "bpe.codes"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *(MODULES, *SENTENCES),
 )
 _TERMS = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 _TEXT = (".json", ".jinja", ".txt")
@@ -43,7 +49,7 @@ _TEXT = (".json", ".jinja", ".txt")
 def is_read_by_loaders(name: str) -> bool:
     """Whether this path within a folder is a config, or a file of the tokenizer or of a processor."""
     parent, _, file = name.rpartition("/")
-    patterns = {"": _READ_BY_LOADERS, TEMPLATES: ("*.jinja",)}.get(parent, ())
+    patterns = {"": _READ_BY_LOADERS, **SUBFOLDERS}.get(parent, ())
     return not file.startswith(".") and any(fnmatchcase(file, pattern) for pattern in patterns)
 
 
@@ -53,8 +59,9 @@ def is_companion(name: str) -> bool:
 
 
 def companion_names(folder: Path) -> list[str]:
-    named = file_names(folder / TEMPLATES) if (folder / TEMPLATES).is_dir() else []
-    return list(filter(is_companion, [*file_names(folder), *(f"{TEMPLATES}/{name}" for name in named)]))
+    parents = [parent for parent in SUBFOLDERS if (folder / parent).is_dir()]
+    nested = [f"{parent}/{name}" for parent in parents for name in file_names(folder / parent)]
+    return list(filter(is_companion, [*file_names(folder), *nested]))
 
 
 def companions(folder: Path) -> dict[str, bytes]:

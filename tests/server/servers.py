@@ -11,6 +11,7 @@ import threading
 import time
 import warnings
 
+import anthropic
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -62,6 +63,12 @@ class Running:
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False, verify=False),
         )
+        self.anthropic = anthropic.Anthropic(
+            base_url=url,
+            api_key=key or "none",
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False, verify=False),
+        )
         self.chat = functools.partial(self.client.chat.completions.create, model="tiny", temperature=0)
 
     def complete(self, **given):
@@ -88,6 +95,7 @@ class Running:
     def close(self):
         self.http.close()
         self.client.close()
+        self.anthropic.close()
 
 
 def refusal(response, status=400):

@@ -100,6 +100,21 @@ def test_by_default_only_data_urls_are_read(llm, expected, tmp_path):
         assert "2 images" in refusal(ask(server, *[data_url(PICTURE)] * 3))
 
 
+def test_responses_and_messages_show_the_model_the_same_image(llm, expected):
+    first_word = llm.get_tokenizer().decode(expected[1], skip_special_tokens=True)
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(png(PICTURE)).decode()}
+    messages = [{"role": "user", "content": [{"type": "image", "source": source}]}]
+    items = [{"role": "user", "content": [{"type": "input_image", "image_url": data_url(PICTURE)}]}]
+    with serving(llm) as server:
+        reply = server.client.responses.create(model="tiny", input=items, max_output_tokens=1, temperature=0)
+        assert (reply.usage.input_tokens, reply.output_text) == (len(expected[0]), first_word)
+        client = server.anthropic.messages
+        assert client.count_tokens(model="tiny", messages=messages).input_tokens == len(expected[0])
+        message = client.create(model="tiny", messages=messages, max_tokens=1, extra_body={"temperature": 0})
+        assert "".join(block.text for block in message.content) == first_word
+        assert message.usage.cache_read_input_tokens > len(expected[0]) - 5
+
+
 def test_files_are_read_only_within_the_folder(llm, expected, tmp_path):
     (folder := tmp_path / "open").mkdir()
     for path in (folder / "a b.png", tmp_path / "open.png"):

@@ -141,4 +141,4 @@ def _replaced(entry: Path) -> bool:
     name = entry.name
     shard = "-of-" in name and name.endswith((".safetensors", ".bin"))
     weights = shard or name in (folder.SINGLE, folder.INDEX, *folder.PICKLED)
-    return weights or name == folder.TEMPLATES or folder.is_read_by_loaders(name) or orbax.owns(entry)
+    return weights or name in folder.SUBFOLDERS or folder.is_read_by_loaders(name) or orbax.owns(entry)

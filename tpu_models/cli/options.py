@@ -46,6 +46,9 @@ class EngineFlags:
     mm_processor_kwargs: Annotated[
         str | None, _model('Settings for images and video, as JSON: {"max_pixels": 1000000}.')
     ] = None
+    pooler_config: Annotated[
+        str | None, _model('For embeddings, as JSON: {"pooling_type": "MEAN", "normalize": true}.')
+    ] = None
     tokenizer: Annotated[str | None, _model("Where to take the tokenizer from, if not the model.")] = None
     mesh: Annotated[str | None, _engine("Mesh sizes, such as expert=2,model=4.")] = None
     tensor_parallel_size: Annotated[int | None, _engine("Short for --mesh model=N.")] = None
@@ -80,6 +83,7 @@ class EngineFlags:
         return asdict(self) | {
             "mesh": parse_mesh(self.mesh),
             "mm_processor_kwargs": parse_json(self.mm_processor_kwargs),
+            "pooler_config": parse_json(self.pooler_config),
             "speculative_config": _speculation(self.speculative_config),
         }
 

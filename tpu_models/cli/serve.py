@@ -11,7 +11,7 @@ from tpu_models.server.address import claim
 from tpu_models.server.options import Options
 from weight_mapping.errors import ConfigError
 
-_EXTRA = ("fastapi", "uvicorn", "prometheus_client", "httpx")
+_EXTRA = ("cachetools", "fastapi", "uvicorn", "prometheus_client", "httpx")
 Repeated = list[str] | None
 _server = section("Server")
 _safety = section("Safety")
@@ -34,6 +34,12 @@ def serve(
     step_timeout: Annotated[
         float, _server("Seconds after which a running step fails /health.", min=0)
     ] = Options.step_timeout,
+    response_store_size: Annotated[
+        int, _server("Bytes of responses to keep for previous_response_id.", min=0)
+    ] = Options.store_bytes,
+    response_store_seconds: Annotated[
+        float, _server("How long a response is kept.", min=0)
+    ] = Options.store_seconds,
     warmup: Annotated[bool, _server("Compile everything before serving.")] = True,
     access_log: Annotated[bool, _server("Log each request's path and status.")] = False,
     api_key: Annotated[
@@ -54,7 +60,7 @@ def serve(
     nnodes: Annotated[int, _hosts("How many there are.", min=1)] = 1,
     node_rank: Annotated[int, _hosts("This one's number.", min=0)] = 0,
 ) -> None:
-    """Serve a model over HTTP, with OpenAI's API."""
+    """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise ConfigError(f"Serving needs {missing[0]}, from the server extra: pip install '.[server]'.")
     options = Options(
@@ -66,6 +72,8 @@ def serve(
         max_body_bytes=max_body_size,
         max_images=max_images,
         max_queue=max_queue,
+        store_bytes=response_store_size,
+        store_seconds=response_store_seconds,
         drain_seconds=shutdown_timeout,
         step_timeout=step_timeout,
         access_log=access_log,

@@ -25,6 +25,8 @@ from tpu_models.engine.engine import Engine
 from tpu_models.engine.frontend.frontend import Frontend
 from tpu_models.engine.frontend.generation_config import Defaults
 from tpu_models.engine.frontend.multimodal import Attacher
+from tpu_models.engine.frontend.pooler_config import checked_options
+from tpu_models.engine.frontend.pooling import Pooler
 from tpu_models.engine.frontend.replies.registry import check_format_name
 from tpu_models.engine.frontend.tokenizer import Tokenizer
 from tpu_models.engine.requests.params import check_number
@@ -47,6 +49,7 @@ class Options:
     speculative_config: Mapping[str, Any] | None
     mm_processor_kwargs: Mapping[str, Any] | None
     reply_format: str
+    pooler_config: Mapping[str, Any] | None
     seed: int | None
 
 
@@ -58,7 +61,11 @@ def build(
     if options.speculative_config is not None:
         speculation = SpeculativeConfig.of(options.speculative_config)
     check_format_name(options.reply_format)
+    pooling = checked_options(options.pooler_config)
     model, opened, mesh = _open(source, loading, options)
+    pooler = Pooler(model, pooling)
+    if speculation:
+        pooler.check_task("generate")
     backend = choose_backend(options.backend, mesh, exact=model.embed_tokens.dtype == "float32")
     settings = settings.for_model(model.config, model.embed_tokens.dtype.name, backend)
     backend = checked(backend, model, settings, mesh)
@@ -94,6 +101,7 @@ def build(
         tokenizer,
         attacher,
         defaults,
+        pooler,
         max_length=runner.settings.max_model_len,
         vocab_size=model.config.vocab_size,
         reply_format=options.reply_format,

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import Progress
@@ -17,13 +18,21 @@ from tpu_models.engine.frontend.prompts import Conversation, Prompt, as_prompts,
 from tpu_models.engine.frontend.replies.reply import Reply
 from tpu_models.engine.requests import logprobs, serialization
 from tpu_models.engine.requests.handle import Delta, Handle
-from tpu_models.engine.requests.outputs import CompletionOutput, RequestOutput
+from tpu_models.engine.requests.outputs import (
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    PoolingOutput,
+    RequestOutput,
+)
 from tpu_models.engine.requests.params import SamplingParams
 from tpu_models.engine.requests.submission import Submission
 from tpu_models.engine.settings import Settings
 from tpu_models.layers.decoder import CausalLM
 from weight_mapping import hub
 from weight_mapping.errors import ConfigError, Error, InputError
+
+T = TypeVar("T")
 
 
 class LLM:
@@ -50,6 +59,8 @@ class LLM:
         mm_processor_kwargs: Settings for images and video, such as `max_pixels`. A prompt may have its own.
         reply_format: How the model marks up thinking and tool calls: a name from docs/tools.md, such as
             `qwen` or `harmony`. `auto` tells from the chat template.
+        pooler_config: For `embed`: a `pooling_type` (`LAST`, `MEAN` or `CLS`) and whether to `normalize`. By
+            default the checkpoint's own, or else the last token, normalized.
         backend: `cpu` for the native kernels, `xla` for plain XLA, or `auto`.
         seed: Makes the requests that have no seed of their own repeatable.
     """
@@ -79,6 +90,7 @@ class LLM:
         max_loras: int | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         reply_format: str = "auto",
+        pooler_config: Mapping[str, Any] | None = None,
         backend: str = "auto",
         seed: int | None = None,
     ) -> None:
@@ -109,6 +121,7 @@ class LLM:
             speculative_config=speculative_config,
             mm_processor_kwargs=mm_processor_kwargs,
             reply_format=reply_format,
+            pooler_config=pooler_config,
             seed=seed,
         )
         self.frontend, self.engine = build(model, loading, settings, options)
@@ -183,8 +196,8 @@ class LLM:
     ) -> Iterator[CompletionOutput]:
         """Yield what each step adds to the completion of a prompt, or to the answer to a conversation.
 
-        A conversation takes the `options` of `chat`, such as `tools`. No delta splits a character or a tool
-        call, or shows part of a stop string. Closing the iterator frees its pages.
+        A conversation takes the `options` of `chat`, such as `tools`. No delta splits a character or shows
+        part of a stop string. Closing the iterator frees its pages.
         """
 
         def prepare() -> list[Submission]:
@@ -194,6 +207,43 @@ class LLM:
             return [self.frontend.prepare(prompt, sampling_params, adapter=adapter)]
 
         return self._stream(self._agreed(prepare))
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt | Conversation],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora: Loras = None,
+        use_tqdm: bool = False,
+    ) -> list[PoolingOutput[EmbeddingOutput]]:
+        """One vector for each prompt, in `.outputs.embedding`.
+
+        `dimensions` keeps the first so many numbers. `prompt_name` puts one of the checkpoint's prompts, such
+        as `query`, before each text. A prompt that is too long is refused unless `truncate_prompt_tokens`
+        gives a length to cut it to, where -1 is the context.
+        """
+        pooler = self.frontend.pooler
+        pooler.check_dimensions(dimensions)
+
+        def output(delta: Delta) -> EmbeddingOutput:
+            return EmbeddingOutput(pooler.embedding(delta, dimensions).tolist())
+
+        options = {"task": "embed", "prompt_name": prompt_name, "truncate": truncate_prompt_tokens}
+        return self._pool(prompts, options, output, lora, use_tqdm)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt | Conversation],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora: Loras = None,
+        use_tqdm: bool = False,
+    ) -> list[PoolingOutput[ClassificationOutput]]:
+        """A `*ForSequenceClassification` model's `.outputs.probs` and `.outputs.logits` for each prompt."""
+        options = {"task": "classify", "truncate": truncate_prompt_tokens}
+        return self._pool(prompts, options, self.frontend.pooler.classification, lora, use_tqdm)
 
     def moderate(self, messages: str | Conversation | Sequence[Any], categories: Categories = None) -> Any:
         """Judge the last message of a conversation with Llama Guard: `.flagged`, `.categories` and `.score`.
@@ -234,13 +284,24 @@ class LLM:
     ) -> list[Submission]:
         adapters = self.frontend.adapters(lora, len(prompts))
         prepared = self.frontend.prepare_each(prompts, params, adapters=adapters, replies=replies)
-        submissions: list[Submission] = []
-        try:
-            submissions.extend(prepared)
-        except InputError as error:
-            label = f"Prompt {len(submissions) + 1} of {len(prompts)}: " if len(prompts) > 1 else ""
-            raise InputError(f"{label}{error}") from None
-        return submissions
+        return _listed(prepared, len(prompts))
+
+    def _pool(
+        self, given: Any, options: dict[str, Any], output: Callable[[Delta], T], lora: Loras, use_tqdm: bool
+    ) -> list[PoolingOutput[T]]:
+        def prepare() -> list[Submission]:
+            prompts = [given] if is_conversation(given) and "role" in given[0] else as_prompts(given)
+            adapters = self.frontend.adapters(lora, len(prompts))
+            submissions = _listed(self.frontend.prepare_pooled(prompts, **options), len(prompts))
+            return [
+                replace(each, adapter=adapter) for each, adapter in zip(submissions, adapters, strict=True)
+            ]
+
+        submissions = self._agreed(prepare)
+        return [
+            PoolingOutput(submission.tokens, delta.handle.cached_tokens(delta.prompt), output(delta))
+            for submission, (delta,) in zip(submissions, self._run(submissions, use_tqdm), strict=True)
+        ]
 
     def _agreed(self, prepare: Callable[[], list[Submission]]) -> list[Submission]:
         """On many hosts only the first one prepares. The others get its submissions, or its error."""
@@ -262,6 +323,10 @@ class LLM:
         return submissions
 
     def _complete(self, submissions: list[Submission], use_tqdm: bool) -> list[RequestOutput]:
+        finished = self._run(submissions, use_tqdm)
+        return [self._result(deltas[0].handle, prompt, deltas) for prompt, deltas in enumerate(finished)]
+
+    def _run(self, submissions: list[Submission], use_tqdm: bool) -> list[list[Delta]]:
         finished: list[list[Delta]] = [[] for _ in submissions]
         total = sum(len(submission.seeds) for submission in submissions)
         console = Console(stderr=True)
@@ -269,7 +334,7 @@ class LLM:
         with progress, closing(self.engine.complete(submissions)) as deltas:
             for delta in progress.track(deltas, total, description="Generating"):
                 finished[delta.prompt].append(delta)
-        return [self._result(deltas[0].handle, prompt, deltas) for prompt, deltas in enumerate(finished)]
+        return finished
 
     def _stream(self, submissions: list[Submission]) -> Iterator[CompletionOutput]:
         with closing(self.engine.complete(submissions, stream=True)) as deltas:
@@ -290,3 +355,14 @@ class LLM:
 
     def _output(self, delta: Delta) -> CompletionOutput:
         return delta.expanded(self.frontend.tokenizer.spell)
+
+
+def _listed(prepared: Iterator[Submission], count: int) -> list[Submission]:
+    """An error says which prompt it is about."""
+    submissions: list[Submission] = []
+    try:
+        submissions.extend(prepared)
+    except InputError as error:
+        label = f"Prompt {len(submissions) + 1} of {count}: " if count > 1 else ""
+        raise InputError(f"{label}{error}") from None
+    return submissions

@@ -83,6 +83,11 @@ class CausalLM(nnx.Module):
     """The attributes that hold its encoders."""
     displaced: Any = None
     """The base model's weights whose places an adapter's files have taken, if there are any."""
+    task: str = "generate"
+    """Or `embed` for a model without a head, or `classify` for one whose head is `score`."""
+    score: Linear
+    pad_token_id: int | None = None
+    """A classifier reads the last token that is not this one."""
 
     def __init__(
         self,
@@ -122,6 +127,8 @@ class CausalLM(nnx.Module):
     ) -> Any:
         """Float32 logits `[B, T, vocab]` for integer tokens `[B, T]`, or what `readout` asks for.
 
+        A classifier gives `[B, labels]`, for each row's last token that is not padding.
+
         Args:
             input_ids: The tokens.
             attention_mask: One at tokens and zero at padding.
@@ -149,7 +156,9 @@ class CausalLM(nnx.Module):
         hidden = self.decode(x, pass_)
         if callable(readout):
             return readout(hidden, pass_)
-        return hidden if readout == "hidden" else self.logits(hidden)
+        if readout == "hidden":
+            return hidden
+        return self.logits(self._last(hidden, pass_) if self.task == "classify" else hidden)
 
     def prepare(
         self,
@@ -195,6 +204,10 @@ class CausalLM(nnx.Module):
         return {}
 
     def logits(self, x: jax.Array) -> jax.Array:
+        if self.task == "embed":
+            raise InputError('This model has no head, and so no logits. Pass `readout="hidden"`.')
+        if self.task == "classify":
+            return self.score(x, jnp.float32)
         with jax.named_scope("lm_head"):
             logits = self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x, jnp.float32)
             return capped(logits, self.softcap)
@@ -221,6 +234,13 @@ class CausalLM(nnx.Module):
 
     def _repr_html_(self) -> str:
         return summary.as_html(self)
+
+    def _last(self, hidden_BTD: jax.Array, pass_: DensePass) -> jax.Array:
+        counts = jnp.ones(hidden_BTD.shape[:2], bool) if pass_.live is None else pass_.live
+        if self.pad_token_id is not None:
+            counts &= pass_.tokens != self.pad_token_id
+        last = jnp.argmax(jnp.arange(counts.shape[1]) * counts, axis=1)
+        return jnp.take_along_axis(hidden_BTD, last[:, None, None], axis=1)[:, 0]
 
     def _taps(self, readout: Readout) -> dict[str, int] | None:
         """The index of each block that a readout names, or None if it is of another kind."""

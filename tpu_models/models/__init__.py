@@ -10,6 +10,7 @@ from tpu_models.models.gemma4.text import GEMMA4, GEMMA4_TEXT
 from tpu_models.models.glm4_moe import GLM4_MOE
 from tpu_models.models.gpt2 import GPT2
 from tpu_models.models.gpt_oss import GPT_OSS
+from tpu_models.models.heads import with_head
 from tpu_models.models.kimi_k25 import KIMI_K25
 from tpu_models.models.llama import LLAMA
 from tpu_models.models.llama4.text import LLAMA4
@@ -58,7 +59,7 @@ def find(config: Mapping[str, Any]) -> Architecture:
     for name in names:
         for architecture in _KNOWN:
             if name in architecture.names:
-                return architecture
+                return with_head(architecture, config)
     raise ConfigError(
         f"Unknown architecture: the config has `architectures` {declared!r} and `model_type` {names[-1]!r}. "
         f"Supported: {', '.join(sorted({known.names[0] for known in _KNOWN}))}. "

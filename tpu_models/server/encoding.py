@@ -1,10 +1,10 @@
 """JSON for replies. A large one is written piece by piece, as its client reads it."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 _CHUNK_CHARACTERS = 2**16
 
@@ -14,6 +14,15 @@ to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")
+
+
+def event_stream(events: AsyncIterator[str]) -> Response:
+    unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, headers=unbuffered, media_type="text/event-stream")
+
+
+def named_event(value: Mapping[str, Any]) -> str:
+    return f"event: {value['type']}\ndata: {to_json(value)}\n\n"
 
 
 def json_pieces(value: Any) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or in Anthropic's on its routes."""
 
 from collections.abc import Mapping
 
@@ -9,6 +9,7 @@ from tpu_models.server.encoding import json_response
 from weight_mapping.errors import Error
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 408: "timeout_error", 503: "overloaded_error"}
 
 
 class ApiError(Error):
@@ -41,5 +42,13 @@ class ApiError(Error):
             return cls("The request is nested too deeply.")
         return cls("The server failed on this request. Its log has the cause.", 500)
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+    @property
+    def anthropic_body(self) -> dict[str, object]:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "invalid_request_error" if self.status < 500 else "api_error"
+        )
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        return json_response(body, self.status, self.headers)

@@ -36,7 +36,7 @@ class Gate:
             self._check(scope, headers := Headers(scope=scope))
             scope["body"] = await self._read(headers, receive)
         except ApiError as error:
-            return await error.response()(scope, receive, counted)
+            return await error.response(scope["path"])(scope, receive, counted)
         answer = asyncio.ensure_future(self._app(scope, _never, counted))
         gone = asyncio.ensure_future(receive())
         try:
@@ -57,9 +57,10 @@ class Gate:
             return
         if options.api_key is not None:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(key.strip().encode("latin-1"), options.api_key.strip().encode())
-            if not is_right or scheme.lower() != "bearer":
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            keys = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            wanted = options.api_key.strip().encode()
+            if not any(hmac.compare_digest(each.strip().encode("latin-1"), wanted) for each in keys):
+                message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key`."
                 raise ApiError(message, 401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         elif self._on_loopback:
             host = headers.get("host", "localhost")
@@ -68,21 +69,21 @@ class Gate:
                 raise ApiError(f"To be called as {host:.80}, this server needs --api-key.", 403)
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes:
-        most = self._options.max_body_bytes
+        max_bytes = self._options.max_body_bytes
         body = bytearray()
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
-                while max(len(body), int(headers.get("content-length", 0))) <= most:
+                while max(len(body), int(headers.get("content-length", 0))) <= max_bytes:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         raise ApiError("The body is incomplete.")
                     body += message.get("body", b"")
-                    if not message.get("more_body") and len(body) <= most:
+                    if not message.get("more_body") and len(body) <= max_bytes:
                         return bytes(body)
         except TimeoutError:
             late = f"The body did not arrive within {UPLOAD_SECONDS} seconds."
             raise ApiError(late, 408, headers={"Connection": "close"}) from None
-        raise ApiError(f"The body is past the limit of {most:,} bytes. See --max-body-size.", 413)
+        raise ApiError(f"The body is past the limit of {max_bytes:,} bytes. See --max-body-size.", 413)
 
 
 async def _never() -> Any:

@@ -21,15 +21,15 @@ async def read_messages(messages: Sequence[Message], options: Options) -> list[d
     parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
     if sum(not isinstance(part, Text) for part in parts) > options.max_images:
         raise ApiError(f"A request may have {options.max_images} images and videos. See --max-images.")
-    room = options.max_body_bytes
+    bytes_left = options.max_body_bytes
     plain: list[dict[str, Any]] = []
     for part in parts:
         if isinstance(part, Text):
             plain.append({"type": "text", "text": part.text})
             continue
         kind, link = ("image", part.image_url) if isinstance(part, Image) else ("video", part.video_url)
-        data = await _read(link if isinstance(link, str) else link.url, options, room)
-        if (room := room - len(data)) < 0:
+        data = await _read(link if isinstance(link, str) else link.url, options, bytes_left)
+        if (bytes_left := bytes_left - len(data)) < 0:
             raise ApiError(f"The images and videos are past the limit of {options.max_body_bytes:,} bytes.")
         plain.append({"type": kind, kind: data})
     rest = iter(plain)
@@ -42,34 +42,34 @@ async def read_messages(messages: Sequence[Message], options: Options) -> list[d
     return dumped
 
 
-async def _read(url: str, options: Options, most: int) -> str | bytes:
-    """Files and downloads stop soon after `most` bytes."""
+async def _read(url: str, options: Options, max_bytes: int) -> str | bytes:
+    """Files and downloads stop soon after `max_bytes` bytes."""
     scheme = url[:8].lower()
     if scheme.startswith("data:"):
         return url
     if scheme.startswith(("http://", "https://")):
-        return await _fetch(url, options.media_domains, most)
+        return await _fetch(url, options.media_domains, max_bytes)
     if scheme.startswith(("file:", "/")) and options.media_folder is not None:
-        return await asyncio.to_thread(_read_file, url, options.media_folder, most)
+        return await asyncio.to_thread(_read_file, url, options.media_folder, max_bytes)
     raise ApiError(
         f"{url!r:.80} is not a data: URL. Files need --allowed-local-media-path, and an absolute path."
     )
 
 
-def _read_file(url: str, folder: Path, most: int) -> bytes:
+def _read_file(url: str, folder: Path, max_bytes: int) -> bytes:
     try:
         split = urlsplit(url)
         path = Path(unquote(split.path) if split.scheme else url).resolve()
         if split.netloc in ("", "localhost") and path.is_relative_to(folder.resolve()) and path.is_file():
             with path.open("rb") as file:
-                return file.read(most + 1)
+                return file.read(max_bytes + 1)
     except (OSError, RuntimeError, ValueError):
         pass
     # One answer for every cause, so that it tells nothing about other folders.
     raise ApiError(f"{url!r:.200} is not a readable file within --allowed-local-media-path.")
 
 
-async def _fetch(url: str, domains: Sequence[str], most: int) -> bytes:
+async def _fetch(url: str, domains: Sequence[str], max_bytes: int) -> bytes:
     try:
         first = target = httpx.URL(url)
         if not _is_listed(first, domains):
@@ -82,7 +82,7 @@ async def _fetch(url: str, domains: Sequence[str], most: int) -> bytes:
             for _ in range(1 + _REDIRECTS):
                 async with client.stream("GET", target) as response:
                     if response.next_request is None:
-                        return await _download(response, most)
+                        return await _download(response, max_bytes)
                     target = response.next_request.url
                 if target.raw_host != first.raw_host or not _is_listed(target, domains):
                     raise ApiError(f"{url!r:.200} redirects to another host.")
@@ -100,12 +100,12 @@ def _is_listed(url: httpx.URL, domains: Sequence[str]) -> bool:
     return 0 < port < 2**16 and any(domain.lower() in (host, f"{host}:{port}") for domain in domains)
 
 
-async def _download(response: httpx.Response, most: int) -> bytes:
+async def _download(response: httpx.Response, max_bytes: int) -> bytes:
     if not response.is_success:
         raise ValueError(f"its server answered {response.status_code}.")
     data = bytearray()
     async for chunk in response.aiter_raw():
         data += chunk
-        if len(data) > most:
+        if len(data) > max_bytes:
             break
     return bytes(data)

@@ -19,6 +19,9 @@ class Options:
     max_images: int = 16
     max_queue: int = 1024
     """Sequences that may wait, beyond those that fit a step."""
+    store_bytes: int = 256 * 2**20
+    store_seconds: float = 3600
+    """Of the responses that are kept for `previous_response_id`."""
     drain_seconds: int = 60
     step_timeout: float = 60
     """Seconds after which a step that has not ended fails `/health`."""

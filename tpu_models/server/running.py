@@ -14,10 +14,11 @@ from tpu_models.distributed import hosts
 from tpu_models.engine.llm import LLM
 from tpu_models.engine.requests.params import SamplingParams
 from tpu_models.server.address import allow_reuse, is_loopback, url_of
+from tpu_models.server.app import make_app
 from tpu_models.server.driver import Driver
 from tpu_models.server.lockstep import Adapters, Leader, follow
 from tpu_models.server.options import Options
-from tpu_models.server.routes import Routes
+from tpu_models.server.service import Service
 from weight_mapping.errors import Error
 
 _log = logging.getLogger("tpu_models")
@@ -32,7 +33,7 @@ class Server(uvicorn.Server):
         self._leads = hosts.spans_hosts(llm.engine.mesh)
         self.driver = Driver(llm.engine, options, Leader(adapters) if self._leads else None)
         config = uvicorn.Config(
-            Routes(llm.frontend, adapters, self.driver, options).app(is_loopback(claimed)),
+            make_app(Service(llm.frontend, adapters, self.driver, options), is_loopback(claimed)),
             interface="asgi3",
             lifespan="off",
             ws="none",

@@ -461,3 +461,59 @@ def test_the_end_token_of_a_format_is_no_stop_reason_unless_the_user_names_it():
         request = ask("harmony", params={"stop_token_ids": named}, tools=TOOLS)
         request.append(end)
         assert (request.finish_reason, request.stop_reason) == ("stop", reason)
+
+
+def streamed_calls(name, text, split):
+    deltas = play(ask(name, tools=TOOLS), text, split)
+    pieces = {}
+    for delta in deltas:
+        for piece in delta.tool_call_deltas:
+            pieces.setdefault(piece.id, []).append(piece)
+    return [call for delta in deltas for call in delta.tool_calls], pieces
+
+
+@pytest.mark.parametrize(("name", "text"), [case[:2] for case in ANSWERS])
+def test_a_calls_deltas_add_up_to_its_arguments_however_the_stream_is_split(name, text):
+    rng = random.Random(text)
+    for chance in (1, 0.3, 0):
+        calls, pieces = streamed_calls(name, text, lambda chance=chance: rng.random() < chance)
+        assert list(pieces) == [call.id for call in calls]
+        for call, own in zip(calls, pieces.values(), strict=True):
+            assert "".join(piece.arguments for piece in own) == call.arguments
+            assert [piece.complete for piece in own] == [False] * (len(own) - 1) + [True]
+            assert {(piece.index, piece.name) for piece in own} == {(call.index, call.name)}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *(("qwen", TAGGED), ("llama3", LLAMA), ("deepseek", DEEP_ALL), ("harmony", HARMONY), ("glm", GLM)),
+        *(("qwen-xml", XML), ("gemma4", GEMMA), ("mistral", MISTRAL), ("kimi", KIMI_ALL)),
+        *(("mistral-list", f"[TOOL_CALLS]{LISTED}"), ("phi4-mini", f"<|tool_call|>{LISTED}<|/tool_call|>")),
+    ],
+)
+def test_a_string_arrives_while_it_is_written(name, text):
+    city = "Saint Rémy by the old Roman road to Arles"
+    (call, *_), pieces = streamed_calls(name, text.replace("Oslo", city), lambda: True)
+    assert len(pieces[call.id]) > 15
+    assert json.loads("".join(piece.arguments for piece in pieces[call.id])) == {"city": city}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"a":1.50e2 , "b":[-0, 1E4, {}]}',
+        r'{"a": "\"}]\\ \u00e9\ud83c\udf27 12", "b": null}',
+        '{"a": "one", "b": ["two"], "a": "three"}',
+        '{"a": "raw\nline"}',
+    ],
+)
+def test_streamed_arguments_mean_what_the_model_wrote(arguments):
+    (call,), pieces = streamed_calls("qwen", TAGGED.replace(ARGUMENTS, arguments), lambda: True)
+    assert json.loads("".join(x.arguments for x in pieces[call.id])) == json.loads(arguments, strict=False)
+
+
+@pytest.mark.parametrize(("name", "text"), [case for case in MALFORMED if len(case[1]) < 500])
+def test_a_malformed_call_never_completes(name, text):
+    _, pieces = streamed_calls(name, text, lambda: True)
+    assert not any(piece.complete for own in pieces.values() for piece in own)

@@ -22,6 +22,7 @@ from tpu_models.checkpoints.checkpoint import (
 )
 from tpu_models.checkpoints.quantized import quantize
 from tpu_models.checkpoints.variables import mapped_shapes
+from tpu_models.models import heads
 from tpu_models.models.architecture import Architecture
 from weight_mapping import Ignore, Rule, arrays
 from weight_mapping.errors import CheckpointError
@@ -41,6 +42,8 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
     stored_dtype = main_dtype(tensors.values(), declared_dtype(config))
     model = create(config, dtype, stored_dtype)
     options = architecture.prefixes
+    if getattr(model, "lm_head", None) is not None and _is_body_only(tensors):
+        return read(heads.without_head(config, architecture), stored, dtype, compare=compare)
 
     tied, head_only = {}, False
     if getattr(model, "lm_head", False) is None and (names := _head_names(tensors, architecture)):
@@ -123,6 +126,11 @@ def usual_dialect(config: Config) -> Dialect:
     return Dialect(
         max(options, key=lambda option: len(option[""])) if "text_config" in config else options[0]
     )
+
+
+def _is_body_only(tensors: Mapping[str, Weight]) -> bool:
+    """As embedding models are published: no head, and no prefix. A lost shard would leave the prefix."""
+    return _EMBEDDING in tensors and _HEAD not in tensors
 
 
 def _require_zero(biases: Mapping[str, Any]) -> None:

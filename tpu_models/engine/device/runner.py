@@ -1,5 +1,6 @@
 """Runs plans on the device: the model's step, then logits for only the rows that need them."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -154,6 +155,7 @@ class Runner:
         """Compile every bucket, by steps of nothing but padding."""
         idle = [StepPlan()] * self.ranks
         row_sizes = self.buckets.rows
+        generates = self.model.task == "generate"
         for step_input in self.inputs:
             step_input.warmup(self.settings.max_model_len)
         for size in self.buckets.tokens:
@@ -166,7 +168,7 @@ class Runner:
             largest = bucket(row_sizes, min(len(hidden), row_sizes[-1]))
             for rows in row_sizes[: row_sizes.index(largest) + 1]:
                 picked = take_rows(hidden, np.full(rows, len(hidden), np.int32))
-                if size == self.buckets.tokens[-1]:
+                if size == self.buckets.tokens[-1] and generates:
                     self.sampler.warmup(self.programs.head(self._head_weights, picked))
 
     def _allocate(self) -> None:
@@ -222,18 +224,29 @@ class Runner:
                 result.prompt_logprobs.setdefault(request, []).append(report)
 
     def _read_out(self, computed: Computed, placed: Placed, result: StepResult) -> None:
-        states = None
-        for row, (request, start, end) in placed:
-            if request.submission.readout == "logits":
-                rows = [(index, None) for index in range(row, row + end - start)]
-                parts = [np.asarray(x)[: len(some)] for x, some in self._logits(computed.hidden, rows)]
-                result.readouts[request] = np.concatenate(parts)
-            elif request.submission.readout == "states":
-                if states is None:
-                    arrays = [each for each in (computed.tapped, computed.hidden) if each is not None]
-                    states = np.concatenate([replicated(each, self.mesh) for each in arrays], axis=-1)
-                own = states[row : row + end - start].copy()
-                result.readouts[request] = own.reshape(end - start, -1, computed.hidden.shape[-1])
+        @functools.cache
+        def states() -> np.ndarray:
+            arrays = [each for each in (computed.tapped, computed.hidden) if each is not None]
+            joined = np.concatenate([replicated(each, self.mesh) for each in arrays], axis=-1)
+            return joined.reshape(len(joined), -1, computed.hidden.shape[-1])
+
+        def logits(rows: range) -> np.ndarray:
+            buckets = self._logits(computed.hidden, [(row, None) for row in rows])
+            return np.concatenate([np.asarray(x)[: len(some)] for x, some in buckets])
+
+        for first, (request, start, end) in placed:
+            rows = range(first, first + end - start)
+            match request.submission.readout:
+                case "logits":
+                    result.readouts[request] = logits(rows)
+                case "states":
+                    result.readouts[request] = states()[rows]
+                case "sum":
+                    result.readouts[request] = states()[rows, -1].astype(np.float32).sum(0, keepdims=True)
+                case "last" if end == request.prompt_length:
+                    result.readouts[request] = states()[rows[-1:], -1].astype(np.float32)
+                case "scores" if end == request.prompt_length:
+                    result.readouts[request] = logits(rows[-1:])
 
 
 def _sampled_rows(placed: Placed) -> list[tuple[int, Row]]:

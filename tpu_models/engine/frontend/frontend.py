@@ -5,6 +5,7 @@ import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from tpu_models.engine.frontend.chat import Chat
@@ -12,13 +13,14 @@ from tpu_models.engine.frontend.detokenizer import Detokenizer
 from tpu_models.engine.frontend.generation_config import Defaults
 from tpu_models.engine.frontend.grammars import Compiler
 from tpu_models.engine.frontend.multimodal import Attacher
-from tpu_models.engine.frontend.prompts import checked_tokens, split_prompt
+from tpu_models.engine.frontend.pooling import Pooler, Task
+from tpu_models.engine.frontend.prompts import checked_tokens, is_conversation, split_prompt
 from tpu_models.engine.frontend.replies.parser import Parser
 from tpu_models.engine.frontend.replies.reply import PLAIN, Reply
 from tpu_models.engine.frontend.tokenizer import Tokenizer
 from tpu_models.engine.requests.adapter import Adapter
 from tpu_models.engine.requests.completion import Completion
-from tpu_models.engine.requests.params import SamplingParams, with_defaults
+from tpu_models.engine.requests.params import SamplingParams, check_number, with_defaults
 from tpu_models.engine.requests.submission import Submission
 from weight_mapping import hub
 from weight_mapping.errors import ConfigError, InputError
@@ -35,6 +37,7 @@ class Frontend:
         tokenizer: Tokenizer,
         attacher: Attacher,
         defaults: Defaults,
+        pooler: Pooler,
         *,
         max_length: int,
         vocab_size: int,
@@ -46,6 +49,7 @@ class Frontend:
         self.tokenizer = tokenizer
         self.attacher = attacher
         self.defaults = defaults
+        self.pooler = pooler
         self.max_length = max_length
         self.vocab_size = vocab_size
         self.chat = Chat(tokenizer, attacher, max_length, reply_format)
@@ -67,6 +71,7 @@ class Frontend:
         **options: Any,
     ) -> Submission:
         """`options` are those of `Chat.open`."""
+        self.pooler.check_task("generate")
         prompt, reply = self.chat.open(conversation, **options)
         return next(self.prepare_each([prompt], params, adapters=[adapter], replies=[reply]))
 
@@ -79,12 +84,44 @@ class Frontend:
         replies: Sequence[Reply] | None = None,
     ) -> Iterator[Submission]:
         """A submission for each prompt. What the prompts share is checked once."""
+        self.pooler.check_task("generate")
         each_params = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each_params) != len(prompts):
             raise InputError(f"There are {len(prompts)} prompts and {len(each_params)} sampling parameters.")
         return self._submissions(
             prompts, each_params, adapters or [None] * len(prompts), replies or [PLAIN] * len(prompts)
         )
+
+    def prepare_pooled(
+        self,
+        prompts: Sequence[Any],
+        task: Task,
+        *,
+        prompt_name: str | None = None,
+        truncate: int | None = None,
+    ) -> Iterator[Submission]:
+        """Submissions that sample nothing. A text is cut to `truncate` tokens, or with -1 to the context."""
+        self.pooler.check_task(task)
+        if truncate not in (None, -1):
+            check_number("truncate_prompt_tokens", truncate, Integral, 1)
+        limit = truncate and (self.max_length if truncate == -1 else min(truncate, self.max_length))
+        params = self._resolve(SamplingParams(temperature=0, repetition_penalty=1, min_tokens=0))[0]
+        for prompt in prompts:
+            if task == "embed":
+                prompt = self.pooler.dressed(prompt, prompt_name)
+            if is_conversation(prompt):
+                opens = task == "embed" and self.pooler.config.add_generation_prompt
+                prompt = self.render(prompt, add_generation_prompt=opens)
+            text, tokens = split_prompt(prompt)
+            if text is not None and tokens is None:
+                special = isinstance(prompt, str) or prompt.get("add_special_tokens", True)
+                tokens = self.tokenizer.encode(
+                    text, limit or self.max_length, special=special, cut=bool(limit)
+                )
+            tokens = checked_tokens(tokens, self.vocab_size, self.max_length, cut_to=limit)
+            tokens, attachments = self.attacher.attach(prompt, tokens, self.max_length)
+            submission = Submission(tokens, params, len(tokens), text=text, attachments=attachments)
+            yield self.pooler.pooled(submission, task)
 
     def render(self, conversation: Any, **options: Any) -> dict[str, Any]:
         """A conversation as a prompt."""

@@ -43,7 +43,7 @@ def split_prompt(prompt: Any) -> tuple[str | None, Any]:
     return text, tokens
 
 
-def checked_tokens(tokens: Any, vocab_size: int, max_tokens: int) -> list[int]:
+def checked_tokens(tokens: Any, vocab_size: int, max_tokens: int, *, cut_to: int | None = None) -> list[int]:
     try:
         ids = np.asarray(tokens)
     except ValueError:
@@ -52,6 +52,7 @@ def checked_tokens(tokens: Any, vocab_size: int, max_tokens: int) -> list[int]:
         raise InputError("The prompt is empty.")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise InputError(f"A prompt is a string or a flat list of integer token ids, not {tokens!r:.80}.")
+    ids = ids[:cut_to]
     if len(ids) > max_tokens:
         raise InputError(
             f"The prompt is too long: it has {len(ids)} tokens, and `max_model_len` "

@@ -73,10 +73,13 @@ class Tokenizer:
                 "Give prompts as {'prompt_token_ids': [...]}, or pass `tokenizer=`."
             )
 
-    def encode(self, text: str, max_tokens: int, *, special: bool = True) -> list[int]:
+    def encode(self, text: str, max_tokens: int, *, special: bool = True, cut: bool = False) -> list[int]:
+        """With `cut`, a longer text loses its end but keeps the special tokens that close it."""
+        max_characters = min(128 * max_tokens, max(16 * max_tokens, 2**20))
+        text = text[:max_characters] if cut else text
         if not text:
             raise InputError("The prompt is empty.")
-        if len(text) > min(128 * max_tokens, max(16 * max_tokens, 2**20)):
+        if len(text) > max_characters:
             raise InputError(
                 f"The prompt is too long: {len(text)} characters, "
                 f"where `max_model_len` allows {max_tokens} tokens."
@@ -86,9 +89,14 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"The prompt is not valid Unicode at character {error.start}.") from None
         with self._long_text if len(text) > _SLICE else contextlib.nullcontext():
-            if len(text) > max(_SLICE, max_tokens):
+            if len(text) > max(_SLICE, max_tokens) and not cut:
                 self._check_length(text, max_tokens)
             tokens = self.loaded.encode(text, add_special_tokens=special, verbose=False)
+        if cut and len(tokens) > max_tokens:
+            plain = self.loaded.encode("a", add_special_tokens=False)
+            wrapped = self.loaded.encode("a", add_special_tokens=special)
+            closing = wrapped[len(wrapped) - wrapped[::-1].index(plain[-1]) :]
+            tokens = [*tokens[: max(0, max_tokens - len(closing))], *closing]
         # Text that a template has written may begin with BOS already.
         return tokens[1:] if special and tokens[:2] == [self.loaded.bos_token_id] * 2 else tokens
 

@@ -1,6 +1,10 @@
 """What the engine returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +28,18 @@ class ToolCall:
     """A JSON object, as text."""
 
 
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    index: int
+    """Its place among the calls that one answer has begun."""
+    id: str
+    name: str
+    arguments: str
+    """The next piece of them."""
+    complete: bool
+    """Whether this is the last. A call that is malformed or cut short never gets one."""
+
+
 @dataclass
 class CompletionOutput:
     """One of a prompt's `n` completions or, in a stream, what it has gained since the last delta."""
@@ -41,6 +57,8 @@ class CompletionOutput:
     """In a chat, the text without the thinking, the calls and their markup. Otherwise the text."""
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_deltas: Sequence[ToolCallDelta] = field(default=(), repr=False, compare=False)
+    """In a stream, the calls as they are written."""
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -57,3 +75,25 @@ class RequestOutput:
     """None for the first token, which nothing predicts."""
     num_cached_tokens: int
     outputs: list[CompletionOutput]
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+    """A softmax over the labels, or a sigmoid of each if there is one or if several may apply."""
+    logits: list[float]
+    """A reward model has one: its raw score."""
+    label: str
+    """The name of the highest."""
+
+
+@dataclass
+class PoolingOutput(Generic[T]):
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    outputs: T

@@ -82,7 +82,7 @@ class Request:
 
     @property
     def cacheable(self) -> int:
-        """How many tokens may come from the prefix cache. The logits of the others are needed."""
-        if self.submission.readout == "logits":
+        """How many tokens may come from the prefix cache. The others must be computed for their results."""
+        if self.submission.readout in ("logits", "sum"):
             return 0
         return self.unscored.start if self.unscored else len(self.tokens) - 1

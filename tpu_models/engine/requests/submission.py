@@ -47,9 +47,10 @@ class Submission:
     markup: Markup | None = None
     first_scored: int = 1
     """The first position that `prompt_logprobs` reports. Earlier tokens may come from the prefix cache."""
-    readout: Literal["logits", "states"] | None = None
+    readout: Literal["logits", "states", "sum", "last", "scores"] | None = None
     """What to return for each computed position, in `Delta.readouts`. `states` are the engine's taps followed
-    by the final hidden state, and skip positions that the prefix cache had."""
+    by the final hidden state, and skip positions that the prefix cache had. The others pool a prompt:
+    `sum` gives one row for each chunk, `last` the last final hidden state, and `scores` its logits."""
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Arrays for a `StepInput`, by a name that it chooses."""
 

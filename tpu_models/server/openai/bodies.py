@@ -5,7 +5,7 @@ import re
 from itertools import chain, islice
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tpu_models.server.errors import ApiError
 
@@ -31,6 +31,7 @@ Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=256)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Object = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Fields(BaseModel):
@@ -64,6 +65,10 @@ class Body(Fields):
         if not isinstance(given, dict):
             raise ApiError("The body must be a JSON object.")
         _check_depth(given)
+        return cls.of(given)
+
+    @classmethod
+    def of(cls, given: Object) -> Self:
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -168,7 +173,19 @@ class Sampling(Fields):
     structured_outputs: Object | None = None
 
 
-class Generation(Body, Sampling):
+class Hints(Fields):
+    """These change nothing."""
+
+    user: str = ""
+    safety_identifier: str = ""
+    request_id: str = ""
+    service_tier: str = ""
+    prompt_cache_key: str = ""
+    prompt_cache_options: Object = {}
+    prompt_cache_retention: str = ""
+
+
+class Generation(Body, Sampling, Hints):
     max_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -176,14 +193,7 @@ class Generation(Body, Sampling):
     return_token_ids: bool = False
 
     # These change nothing.
-    user: str = ""
     metadata: Object = {}
-    safety_identifier: str = ""
-    request_id: str = ""
-    service_tier: str = ""
-    prompt_cache_key: str = ""
-    prompt_cache_options: Object = {}
-    prompt_cache_retention: str = ""
     store: Literal[False] = False
     best_of: int = 1
     use_beam_search: Literal[False] = False
@@ -206,7 +216,7 @@ class Templated(Fields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Object = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
 
 
 class Chat(Generation, Templated):
@@ -224,6 +234,18 @@ class Chat(Generation, Templated):
     echo: Literal[False] = False
 
 
+class OneAnswer(Body, Sampling):
+    """The base of the bodies that are translated into a `Chat`."""
+
+    n: Literal[1] = 1
+    prompt_logprobs: None = None
+    stream: bool = False
+    chat_template_kwargs: Object = {}
+
+    def as_chat(self, **fields: Any) -> Chat:
+        return Chat.of({name: getattr(self, name) for name in OneAnswer.model_fields} | fields)
+
+
 class Tokenize(Body, Templated):
     prompt: str | None = None
     messages: Messages | None = None
@@ -238,6 +260,20 @@ class Detokenize(Body):
 class Moderation(Body):
     input: str | Several[str] | Several[Part] | Messages
     categories: dict[str, str] | Several[str] | None = None
+
+
+def only_tools(kind: str) -> BeforeValidator:
+    """For a tool's `type`."""
+
+    def check(given: Any) -> Any:
+        if given != kind:
+            message = (
+                f"The tool type {given!r:.80} is not supported. This server runs no tools: use `{kind}`."
+            )
+            raise ApiError(message, param="tools", code="unsupported_value")
+        return given
+
+    return BeforeValidator(check)
 
 
 def _refuse_constant(name: str) -> None:

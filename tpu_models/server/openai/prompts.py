@@ -1,7 +1,7 @@
 """From a checked body to submissions. It tokenizes and compiles, so it runs on a thread."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from tpu_models.engine.requests.submission import Submission
 from tpu_models.server.errors import ApiError
 from tpu_models.server.openai import bodies
 from tpu_models.server.openai.bodies import MAX_PROMPT_TOKENS, MAX_REPLY_ENTRIES, MAX_SEQUENCES, Object
+
+_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 def prompts_of(body: bodies.Completion) -> list[Any]:
@@ -51,20 +53,49 @@ def for_chat(frontend: Frontend, body: bodies.Chat, messages: list[Object]) -> l
     return _within_limits(frontend, body, [submission])
 
 
-def tokenize(frontend: Frontend, body: bodies.Tokenize, messages: list[Object]) -> Object:
-    tokenizer = frontend.tokenizer
-    text = body.prompt
-    if (text is None) != bool(messages):
-        raise ApiError("Give either `prompt` or `messages`.", param="prompt")
-    prompt: Object = {}
-    if text is None:
-        prompt = frontend.render(messages, **_templating(frontend, body))
-        text = prompt["prompt"]
-    special = not messages if body.add_special_tokens is None else body.add_special_tokens
-    tokens = tokenizer.encode(text, frontend.max_length, special=special) if text else []
+def chat_tokens(frontend: Frontend, body: bodies.Chat | bodies.Tokenize, messages: list[Object]) -> list[int]:
+    choice = body.tool_choice if isinstance(body, bodies.Chat) else None
+    prompt = frontend.render(messages, tool_choice=choice, **_templating(frontend, body))
+    tokens = prompt["prompt_token_ids"]
+    if body.add_special_tokens:
+        tokens = frontend.tokenizer.encode(prompt["prompt"], frontend.max_length)
     if prompt.get("multi_modal_data"):
         tokens, _ = frontend.attacher.attach(prompt, tokens, frontend.max_length)
-    pieces = tokenizer.loaded.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    return tokens
+
+
+def counted(frontend: Frontend, prepared: Iterable[Submission]) -> Iterator[Submission]:
+    """Refuses as soon as the prompts so far are past their limit."""
+    prompt_tokens = 0
+    for submission in prepared:
+        prompt_tokens += len(submission.tokens)
+        if prompt_tokens > (limit := max(MAX_PROMPT_TOKENS, frontend.max_length)):
+            raise ApiError(f"A request's prompts may have {limit:,} tokens in all.", param="prompt")
+        yield submission
+
+
+def nearest_effort(frontend: Frontend, effort: str) -> Object:
+    """The template's own variable: levels for GPT-OSS, a switch for Qwen 3 and DeepSeek, or none."""
+    words = set(re.findall(r"\w+", template_of(frontend)))
+    if "reasoning_effort" in words:
+        return {"reasoning_effort": _LEVELS.get(effort, effort)}
+    switch = next((name for name in ("enable_thinking", "thinking") if name in words), None)
+    return {switch: effort != "none"} if switch else {}
+
+
+def tokenize(frontend: Frontend, body: bodies.Tokenize, messages: list[Object]) -> Object:
+    if (body.prompt is None) != bool(messages):
+        raise ApiError("Give either `prompt` or `messages`.", param="prompt")
+    if messages:
+        tokens = chat_tokens(frontend, body, messages)
+    else:
+        special = body.add_special_tokens is not False
+        tokens = (
+            frontend.tokenizer.encode(body.prompt, frontend.max_length, special=special)
+            if body.prompt
+            else []
+        )
+    pieces = frontend.tokenizer.loaded.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     return {
         "count": len(tokens),
         "max_model_len": frontend.max_length,
@@ -111,7 +142,7 @@ def _within_limits(
     """Refuses as soon as the prompts so far are past a limit."""
     submissions = []
     prompt_tokens = 0
-    for submission in prepared:
+    for submission in counted(frontend, prepared):
         length = len(submission.tokens)
         if length + (body.max_tokens or 0) > frontend.max_length:
             raise ApiError(
@@ -122,8 +153,6 @@ def _within_limits(
                 code="context_length_exceeded",
             )
         prompt_tokens += length
-        if prompt_tokens > (limit := max(MAX_PROMPT_TOKENS, frontend.max_length)):
-            raise ApiError(f"A request's prompts may have {limit:,} tokens in all.", param="prompt")
         submissions.append(submission)
         max_tokens = _max_tokens_in_reply(body, submission.params, prompt_tokens, len(submissions))
     if body.max_tokens is not None:
@@ -164,14 +193,10 @@ def _templating(frontend: Frontend, body: bodies.Templated) -> Object:
 
 
 def _effort(frontend: Frontend, effort: str) -> Object:
-    """As the template's own variable: levels for GPT-OSS, and a switch for Qwen 3 and DeepSeek."""
-    words = set(re.findall(r"\w+", template_of(frontend)))
-    if "reasoning_effort" in words:
-        if effort in ("low", "medium", "high"):
-            return {"reasoning_effort": effort}
+    """Refuses an effort that the template cannot give."""
+    variables = nearest_effort(frontend, effort)
+    if variables.get("reasoning_effort", effort) != effort:
         raise ApiError("This model's `reasoning_effort` is low, medium or high.", param="reasoning_effort")
-    if switch := next((name for name in ("enable_thinking", "thinking") if name in words), None):
-        return {switch: effort != "none"}
-    if effort == "none" and "think" not in words:
-        return {}
+    if variables or (effort == "none" and not re.search(r"\bthink\b", template_of(frontend))):
+        return variables
     raise ApiError("This model's template has no `reasoning_effort` to set.", param="reasoning_effort")

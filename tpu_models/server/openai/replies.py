@@ -11,14 +11,13 @@ from starlette.responses import Response, StreamingResponse
 
 from tpu_models.engine.frontend.spelling import Spellings
 from tpu_models.engine.requests.handle import Delta
-from tpu_models.engine.requests.outputs import ToolCall
-from tpu_models.server.encoding import in_chunks, json_pieces, to_json
+from tpu_models.engine.requests.outputs import ToolCall, ToolCallDelta
+from tpu_models.server.encoding import event_stream, in_chunks, json_pieces, to_json
 from tpu_models.server.errors import ApiError
 from tpu_models.server.jobs import Job
 from tpu_models.server.openai import bodies, logprobs
 from tpu_models.server.openai.bodies import Object
 
-_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _SMALL = 2048
 """Tokens and log-probabilities that the event loop writes itself. More go to a thread, a chunk at a time, so
 that a reply is never held whole and a hang-up ends the work."""
@@ -47,7 +46,7 @@ class Reply(ABC):
 
     async def response(self) -> Response:
         if self.body.stream:
-            return StreamingResponse(self._events(), headers=_UNBUFFERED, media_type="text/event-stream")
+            return event_stream(self._events())
         deltas = await self.job.whole()
         self._completion_tokens = self.job.handle.generated
         choices = map(self._choice, deltas)
@@ -167,6 +166,7 @@ class ChatReply(Reply):
     def __init__(self, body: bodies.Chat, job: Job, spellings: Spellings) -> None:
         super().__init__(body, job, spellings)
         self._calling: set[int] = set()
+        self._named: set[str] = set()
 
     def opening(self) -> Object:
         return self.about_prompt(0)
@@ -181,8 +181,10 @@ class ChatReply(Reply):
             message["content"] = None
         if output.reasoning_content:
             message["reasoning_content"] = output.reasoning_content
+        if output.tool_call_deltas:
+            deltas = (self._call_delta(call) for call in output.tool_call_deltas)
+            message["tool_calls"] = list(deltas if streams else map(_call, output.tool_calls))
         if output.tool_calls:
-            message["tool_calls"] = [_call(call, streams) for call in output.tool_calls]
             self._calling.add(index)
         fields: Object = {"delta" if streams else "message": message}
         if output.finish_reason == "stop" and index in self._calling:
@@ -191,11 +193,17 @@ class ChatReply(Reply):
             fields["logprobs"] = logprobs.for_chat(self.spellings, delta.logprobs, self.body.top_logprobs)
         return fields
 
+    def _call_delta(self, call: ToolCallDelta) -> Object:
+        """Clients join every string of a call's deltas, so only the first has its id and name."""
+        if call.id in self._named:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        self._named.add(call.id)
+        return {"index": call.index, **_call(call)}
+
+
+def _call(call: ToolCall | ToolCallDelta) -> Object:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
 
 def _event(value: Object) -> str:
     return f"data: {to_json(value)}\n\n"
-
-
-def _call(call: ToolCall, streams: bool) -> Object:
-    fields = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-    return {"index": call.index, **fields} if streams else fields

@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tpu_models.engine.frontend.grammars import Grammar
+from tpu_models.engine.frontend.replies.calls import parse_partial
 from tpu_models.engine.frontend.replies.reader import Calls, Reader, Reading
 from tpu_models.engine.requests.submission import Opening
 from weight_mapping.errors import InputError
 
 Message = dict[str, Any]
+StringParameters = Mapping[str, Mapping[str, bool]]
+"""As `Markup.tools`."""
 
 
 class Format(ABC):
@@ -58,6 +61,16 @@ class Format(ABC):
     @abstractmethod
     def read_calls(self, reader: Reader) -> Reading[None]:
         """Read content and calls to the end."""
+
+    def decode_begun(self, text: str, tools: StringParameters) -> Calls:
+        """The calls in an unfinished text, with their arguments so far. By default the names are JSON too."""
+        value = parse_partial(text.removeprefix(self.opener))
+        return [
+            (call["name"], call[key])
+            for call in (value if isinstance(value, list) else [value])
+            for key in ("arguments", "parameters")
+            if isinstance(call, dict) and isinstance(call.get(key), dict) and next(reversed(call)) != "name"
+        ]
 
     def around(self, name: str) -> tuple[str, str]:
         return self.frame[0].replace("NAME", name), self.frame[1]
@@ -123,6 +136,9 @@ class DeepSeek(Format):
                 yield from reader.space()
                 if (yield from reader.take(self.closer)):
                     reader.release()
+
+    def decode_begun(self, text: str, tools: StringParameters) -> Calls:
+        return [(name, parse_partial(arguments)) for name, arguments in self._decode(text)]
 
     def adapt(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
         """Its templates take the arguments as text."""

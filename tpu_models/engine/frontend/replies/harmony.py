@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from tpu_models.engine.frontend.prompts import text_of
-from tpu_models.engine.frontend.replies.formats import Format, Message, Opening
+from tpu_models.engine.frontend.replies.calls import parse_partial
+from tpu_models.engine.frontend.replies.formats import Format, Message, Opening, StringParameters
 from tpu_models.engine.frontend.replies.reader import Calls, Reader, Reading
 
 _START = "<|start|>"
@@ -45,6 +46,9 @@ class Harmony(Format):
             field.write("\n" * field.begun)
             yield from reader.pour(field, _START, _CHANNEL, *_ENDS)
         reader.content.write(_HEADER.sub("", reader.release()))
+
+    def decode_begun(self, text: str, tools: StringParameters) -> Calls:
+        return [(name, parse_partial(body)) for name, body in _decode(text, tools) if body]
 
     def adapt(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
         """Its template shows one system message, wants descriptions, and says `thinking` for reasoning."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from tpu_models.engine.frontend.grammars import ANY_TEXT, Grammar
 from tpu_models.engine.frontend.prompts import text_of
-from tpu_models.engine.frontend.replies.formats import Format, Message
+from tpu_models.engine.frontend.replies.calls import parse_partial
+from tpu_models.engine.frontend.replies.formats import Format, Message, StringParameters
 from tpu_models.engine.frontend.replies.reader import Calls, Reader, Reading
 from tpu_models.engine.frontend.replies.tools import SIMPLE_KEYWORDS, is_plain_string
 from weight_mapping.errors import InputError
@@ -30,13 +31,13 @@ class KeyValues(Format):
     def read_calls(self, reader: Reader) -> Reading[None]:
         while (yield from reader.pour(reader.content, self.opener)):
             yield from self.read_call(reader)
-            reader.call(lambda text: self.decode(text.removeprefix(self.opener), reader))
+            reader.call(lambda text: self.decode(text.removeprefix(self.opener), reader.tools))
 
     def read_call(self, reader: Reader) -> Reading[None]:
         """Through the call's end. That marker does not count inside a value."""
         raise NotImplementedError
 
-    def decode(self, text: str, reader: Reader) -> Calls:
+    def decode(self, text: str, tools: StringParameters) -> Calls:
         raise NotImplementedError
 
     def spelled(self, arguments: Any) -> str:
@@ -119,17 +120,27 @@ class _Tagged(KeyValues):
         while (yield from reader.until(begin, self.call_end)) == begin:
             yield from reader.until(end)
 
-    def decode(self, text: str, reader: Reader) -> Calls:
+    def decode(self, text: str, tools: StringParameters) -> Calls:
+        name, pairs, rest = self._split(text)
+        return [(name, _typed(pairs, tools[name]))] if self.tail.fullmatch(rest) else []
+
+    def decode_begun(self, text: str, tools: StringParameters) -> Calls:
+        """An unfinished value shows only if it must be a string, and without what may be its end tag."""
+        name, pairs, rest = self._split(text.removeprefix(self.opener))
+        if (begun := self.argument.match(rest + self.value_end)) and tools[name].get(begun[1]):
+            pairs.append((begun[1], begun[2][: -len(self.value_end)]))
+        return [(name, _typed(pairs, tools[name]))] if pairs or rest else []
+
+    def _split(self, text: str) -> tuple[str, list[tuple[str, ...]], str]:
+        """The name, the finished arguments, and what follows them."""
         if not (head := self.head.match(text)):
-            return []
+            raise ValueError("Not a call.")
         pairs = []
         at = head.end()
         while argument := self.argument.match(text, at):
             pairs.append(argument.groups())
             at = argument.end()
-        return (
-            [(head[1], _typed(pairs, reader.tools.get(head[1], {})))] if self.tail.fullmatch(text, at) else []
-        )
+        return head[1], pairs, text[at:]
 
 
 class Glm(_Tagged):
@@ -191,13 +202,17 @@ class Gemma4(KeyValues):
         while (yield from reader.until(self.quote, self.call_end)) == self.quote:
             yield from reader.until(self.quote)
 
-    def decode(self, text: str, reader: Reader) -> Calls:
+    def decode(self, text: str, tools: StringParameters) -> Calls:
         def as_json(found: re.Match[str]) -> str:
             quoted, plain, key = found.groups()
             return plain or (f"{json.dumps(key.strip())}:" if key else json.dumps(quoted))
 
         name, brace, rest = text.removesuffix(self.call_end).strip().removeprefix("call:").partition("{")
         return [(name, self._words.sub(as_json, brace + rest))]
+
+    def decode_begun(self, text: str, tools: StringParameters) -> Calls:
+        closed = text.removeprefix(self.opener) + self.quote * (text.count(self.quote) % 2)
+        return [(name, parse_partial(arguments)) for name, arguments in self.decode(closed, tools)]
 
     def adapt(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
         """Its template shows calls, their results and then the answer in one message of the model."""

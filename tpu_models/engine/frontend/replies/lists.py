@@ -8,7 +8,8 @@ from typing import Any
 
 from tpu_models.engine.frontend.grammars import Grammar
 from tpu_models.engine.frontend.prompts import text_of
-from tpu_models.engine.frontend.replies.formats import DeepSeek, Format, Message, json_calls
+from tpu_models.engine.frontend.replies.calls import parse_partial
+from tpu_models.engine.frontend.replies.formats import DeepSeek, Format, Message, StringParameters, json_calls
 from tpu_models.engine.frontend.replies.reader import Calls, Reader, Reading
 
 
@@ -28,6 +29,10 @@ class Mistral(Format):
             if (yield from reader.take("[")) or (yield from reader.until("{")):
                 yield from reader.brackets()
             reader.call(self._decode)
+
+    def decode_begun(self, text: str, tools: StringParameters) -> Calls:
+        found = self._call.fullmatch(text.removeprefix(self.opener))
+        return [(found[1], parse_partial(found[2]))] if found else super().decode_begun(text, tools)
 
     def adapt(self, messages: list[Message], tools: list[Any]) -> tuple[list[Message], list[Any]]:
         """Its templates take only ids of nine letters and digits."""

@@ -1,5 +1,6 @@
 """Taking a chat's answer apart as it is generated."""
 
+import functools
 from typing import Any
 
 from tpu_models.engine.frontend.detokenizer import Detokenizer
@@ -20,6 +21,7 @@ class Parser(Detokenizer):
         format = FORMATS[markup.format]
         self._markers = [marker for marker in format.markers if marker in self._hidden.values()]
         self._reader = Reader(markup.tools, self._markers, markup.parallel_calls)
+        self._decode_begun = functools.partial(format.decode_begun, tools=markup.tools)
         self._reading = format.read(self._reader, markup.opening)
         self._characters_read = self._skipped_read = self._calls_taken = 0
 
@@ -43,6 +45,10 @@ class Parser(Detokenizer):
                 start = place
         reader.feed("".join([*pieces, self.text[start:end]]), final)
         next(self._reading, None)
+        if not final:
+            reader.preview(self._decode_begun)
+        delta.tool_call_deltas = reader.stream.deltas
+        reader.stream.deltas = []
         delta.tool_calls = reader.calls[self._calls_taken :]
         self._calls_taken = len(reader.calls)
         delta.content = reader.content.take(final)

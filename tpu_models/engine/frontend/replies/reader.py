@@ -5,12 +5,11 @@ text could change the result, so every split of a stream gives the same, and no 
 """
 
 import functools
-import json
 import re
-import secrets
 from collections.abc import Callable, Collection, Generator, Mapping
 from typing import Any, TypeVar
 
+from tpu_models.engine.frontend.replies.calls import CallStream, as_arguments
 from tpu_models.engine.requests.outputs import ToolCall
 
 T = TypeVar("T")
@@ -18,6 +17,7 @@ Reading = Generator[None, None, T]
 Calls = list[tuple[str, Any]]
 """Names and arguments."""
 
+_MALFORMED = (ValueError, LookupError, TypeError, SyntaxError, RecursionError, MemoryError)
 _NOT_SPACE = re.compile(r"\S|\Z")
 
 
@@ -62,6 +62,8 @@ class Reader:
         self.content = Field(trim=False)
         self.reasoning = Field(trim=True)
         self.calls: list[ToolCall] = []
+        self.stream = CallStream()
+        self._next_preview = 0
         self._text = ""
         self._at = 0
         self._ended = False
@@ -137,19 +139,35 @@ class Reader:
     def call(self, decode: Callable[[str], Calls]) -> bool:
         """Make calls of the held text. Unless they are all well formed, it is content."""
         text = self.release()
-        try:
-            calls = [(name, _arguments(arguments)) for name, arguments in decode(text)]
-            valid = bool(calls) and all(name in self.tools for name, _ in calls)
-        except (ValueError, LookupError, TypeError, SyntaxError, RecursionError, MemoryError):
-            valid = False
-        if not valid:
+        calls = self._checked(decode, text)
+        self.calls += self.stream.finish(self._counting(calls), len(self.calls))
+        self._next_preview = 0
+        if calls:
+            self.content.trim = True
+        else:
             self.content.write(_patterns(self._hidden)[0].sub("", text))
-            return False
-        self.content.trim = True
-        for name, arguments in calls:
-            if self._parallel or not self.calls:
-                self.calls.append(ToolCall(len(self.calls), f"call_{secrets.token_hex(12)}", name, arguments))
-        return True
+        return bool(calls)
+
+    def preview(self, decode: Callable[[str], Calls]) -> None:
+        """Stream the calls that the held text has begun.
+
+        All of it is decoded each time, so a long call waits until it has grown by a share of its length.
+        """
+        text = self.held
+        self._held = [text]
+        if self.tools and text and len(text) >= self._next_preview:
+            self._next_preview = len(text) + len(text) // 128
+            self.stream.advance(self._counting(self._checked(decode, text)))
+
+    def _checked(self, decode: Callable[[str], Calls], text: str) -> list[tuple[str, str]]:
+        try:
+            calls = [(name, as_arguments(arguments)) for name, arguments in decode(text)]
+            return calls if all(name in self.tools for name, _ in calls) else []
+        except _MALFORMED:
+            return []
+
+    def _counting(self, calls: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        return calls if self._parallel else calls[: not self.calls]
 
     def _hold(self, end: int) -> None:
         self._held.append(self._text[self._at : end])
@@ -162,11 +180,3 @@ def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str
     starts = {re.escape(marker[:length]) for marker in markers for length in range(len(marker))}
     whole = re.compile("|".join(map(re.escape, markers)) or "(?!)")
     return whole, re.compile(rf"(?:{'|'.join(starts)})\Z"), max(map(len, markers), default=0)
-
-
-def _arguments(value: Any) -> str:
-    value = json.loads(value, strict=False) if isinstance(value, str) else value
-    if not isinstance(value, dict):
-        raise TypeError("Arguments are an object.")
-    # Encoding refuses a lone surrogate, which no client could be sent.
-    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
