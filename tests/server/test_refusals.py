@@ -159,7 +159,7 @@ def test_no_value_in_any_field_is_a_server_error(server):
 
 
 def test_unknown_routes_and_methods_have_the_same_shape(server):
-    assert refusal(server.http.get("/v1/embeddings"), 404) and refusal(server.http.get(CHAT), 405)
+    assert refusal(server.http.get("/v1/images"), 404) and refusal(server.http.get(CHAT), 405)
 
 
 def test_bodies_are_limited_in_size_values_and_time(server, monkeypatch):

@@ -17,41 +17,34 @@ from tpu_models.models.architecture import Architecture, Rules
 from weight_mapping import Ignore, Rule
 from weight_mapping.errors import ConfigError
 
+_HAS_HEAD = "has_lm_head"
 _CLASSIFIER = "ForSequenceClassification"
 
 
 def with_head(architecture: Architecture, config: Mapping[str, Any]) -> Architecture:
-    """The variant that the config's `architectures` names."""
+    """The variant that the config calls for."""
     if config.get("is_causal") is False:
         raise ConfigError("`is_causal` is false, and only causal attention is supported.")
-    declared = config.get("architectures")
-    name = str(declared[0] if isinstance(declared, list) and declared else declared)
-    if name.endswith(_CLASSIFIER):
+    if _CLASSIFIER in str(config.get("architectures")):
         return _variant(Classifier, architecture)
-    is_base = name.endswith("Model") and not name.endswith("HeadModel") and name not in architecture.names
-    return _variant(Headless, architecture) if is_base else architecture
+    return _variant(Headless, architecture) if config.get(_HAS_HEAD) is False else architecture
 
 
-def without_head(config: Mapping[str, Any], architecture: Architecture) -> dict[str, Any]:
-    """The config of a checkpoint that names a language model and holds only its body."""
-    return {**config, "architectures": [architecture.names[0].partition("For")[0] + "Model"]}
+def without_head(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Published configs do not say that a checkpoint has no head, and a converted one must."""
+    return {**config, _HAS_HEAD: False}
 
 
 class Headless(Architecture):
-    """A model whose embeddings are tied keeps its head, and can still generate."""
-
     def create(self, config: Mapping[str, Any], dtype: jax.typing.DTypeLike) -> CausalLM:
         model = super().create(config, dtype)
-        if model.lm_head is not None:
-            model.lm_head = None
-            model.task = "embed"
+        model.lm_head = None
+        model.task = "embed"
         return model
 
     def rules_for(self, config: DecoderConfig) -> Rules:
-        return (
-            *super().rules_for(config),
-            Ignore(r"(.*\.)?lm_head\.weight", why="the model has no such head"),
-        )
+        unused = Ignore(r"(.*\.)?lm_head\.weight", why="the model has no such head")
+        return (*super().rules_for(config), unused)
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,14 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
     model = create(config, dtype, stored_dtype)
     options = architecture.prefixes
     if getattr(model, "lm_head", None) is not None and _is_body_only(tensors):
-        return read(heads.without_head(config, architecture), stored, dtype, compare=compare)
+        return read(heads.without_head(config), stored, dtype, compare=compare)
 
     tied, head_only = {}, False
-    if getattr(model, "lm_head", False) is None and (names := _head_names(tensors, architecture)):
+    if (
+        getattr(model, "lm_head", False) is None
+        and model.task == "generate"
+        and (names := _head_names(tensors, architecture))
+    ):
         head, embedding = names
         head_only = embedding not in tensors
         if head_only or _same(tensors[head], tensors[embedding], compare):
