@@ -120,6 +120,7 @@ def test_another_dtype_of_the_same_size_is_refused(tmp_path):
 
 def test_hand_edits_are_followed_and_reported(tmp_path, caplog):
     convert(text_checkpoint(), tmp_path)
+    caplog.clear()  # It may speak of the memory that earlier tests have left in this process.
     config = config_of(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config, sort_keys=True), "utf-16")
     tm.load(tmp_path)
