@@ -1,7 +1,7 @@
 """The last sampled tokens stay on the device, so that a step can start before the host has read them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -30,6 +30,11 @@ class PendingTokens:
 
     def index(self, request: Request) -> int:
         return pending_index(request.rank, request.slot, self._max_sequences)
+
+    def indices(self, rows: Sequence[tuple[Request, int]]) -> list[int]:
+        """`index` of each row's request, without a call for each."""
+        stride = self._max_sequences
+        return [request.rank * stride + request.slot for request, _ in rows]
 
     def write(self, indices: np.ndarray, tokens: jax.Array) -> None:
         """Indices from `size` on are padding."""

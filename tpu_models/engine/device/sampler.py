@@ -64,7 +64,7 @@ class Sampler:
         size = len(logits)
         filters = self._filters(rows, size)
         tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
-        indices = [self._pending.index(request) for request, _ in rows]
+        indices = self._pending.indices(rows)
         self._pending.write(column(indices, size, np.int32, self._pending.size), tokens)
         return tokens
 

@@ -38,6 +38,11 @@ class Detokenizer:
             and also the text with them if it includes the beginning of one.
     """
 
+    __slots__ = (
+        *("text", "settled", "skipped", "_decode", "_pieces", "_hidden", "_stops", "_keep_stop", "_initials"),
+        *("_longest_stop", "_window", "_window_context", "_window_taken", "_is_clear"),
+    )
+
     def __init__(
         self,
         decode: Callable[[list[int]], str],
@@ -61,19 +66,19 @@ class Detokenizer:
         self._window = list(context) if self._pieces is None else []
         self._window_context = len(self._window)
         self._window_taken = len(decode(self._window))
+        self._is_clear = self._pieces is not None
+        """Whether nothing is held back, and a token's own text is all that it adds."""
 
-    def add_plain(self, token: int) -> bool:
-        """The usual case of `add`: whole characters, far from any stop string. Otherwise it does nothing."""
-        if self._pieces is None or self._window or self.settled < len(self.text):
-            return False
-        piece = self._pieces[token]
+    def add_plain(self, token: int) -> str | None:
+        """The usual case of `add`: whole characters, far from any stop string. Otherwise it gives None."""
+        piece = self._pieces[token] if self._is_clear else None  # type: ignore[index]
         if piece is None:
-            return False
+            return None
         if self._stops and (not self._initials.isdisjoint(piece) or (self.skipped and self._near_skipped())):
-            return False
+            return None
         self.text += piece
         self.settled += len(piece)
-        return True
+        return piece
 
     def add(self, tokens: Sequence[int], *, final: bool = False, may_stop: bool = True) -> str | None:
         """Returns the stop string that these tokens complete, if any."""
@@ -94,6 +99,7 @@ class Detokenizer:
             self.settled = len(self.text)
             return stop
         self.settled = len(self.text) if final else max(self.settled, unsettled)
+        self._is_clear = self._pieces is not None and not self._window and self.settled == len(self.text)
         return None
 
     def _find_stops(self, known: int, known_skipped: int) -> tuple[list[tuple[int, str]], int]:

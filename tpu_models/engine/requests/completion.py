@@ -27,7 +27,7 @@ class TextBuilder(Protocol):
     text: str
     settled: int
 
-    def add_plain(self, token: int) -> bool: ...
+    def add_plain(self, token: int) -> str | None: ...
 
     def add(self, tokens: Sequence[int], *, final: bool, may_stop: bool) -> str | None: ...
 
@@ -103,18 +103,25 @@ class Completion:
         tokens = self.token_ids
         end = len(tokens)
         builder = self._text
-        text = ""
-        if builder is not None:
-            if self._decoded_tokens < end and self.finish_reason is None:
-                if self._decoded_tokens + 1 == end and builder.add_plain(tokens[-1]):
-                    self._decoded_tokens = end
-                else:
-                    self._decode(end)
-            text = builder.text[self._taken_characters : builder.settled]
-            self._taken_characters += len(text)
         fresh = tokens[self._taken_tokens :]
+        if builder is None:
+            text = ""
+        elif (
+            self._taken_tokens == self._decoded_tokens == end - 1
+            and not self.finish_reason
+            and (plain := builder.add_plain(fresh[0]))
+        ):
+            self._decoded_tokens = end
+            text = plain
+        else:
+            if self._decoded_tokens < end and self.finish_reason is None:
+                self._decode(end)
+            text = builder.text[self._taken_characters : builder.settled]
         self._taken_tokens = end
-        output = CompletionOutput(self.index, text, fresh, self.finish_reason, self.stop_reason, None, text)
+        self._taken_characters += len(text)
+        output = CompletionOutput(
+            self.index, text, fresh, self.finish_reason, self.stop_reason, None, text, "", []
+        )
         return self._parse(output) if self._parse else output
 
     def _decode(self, end: int, finish_reason: str | None = None) -> None:

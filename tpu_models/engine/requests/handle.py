@@ -36,6 +36,11 @@ class Handle:
     A completion gives one delta when it finishes or, if the handle `streams`, one after each step.
     """
 
+    __slots__ = (
+        *("submissions", "completions", "streams", "paused", "generated", "unfinished", "changed"),
+        *("_scored", "_has_details"),
+    )
+
     def __init__(
         self, submissions: Sequence[Submission], completions: Sequence[Sequence[Completion]], streams: bool
     ) -> None:
@@ -49,6 +54,7 @@ class Handle:
         self.changed: dict[Completion, int] = {}
         """Those with something new, each with its prompt's number."""
         self._scored = not streams
+        self._has_details = any(each.readout or each.params.logprobs is not None for each in submissions)
 
     @property
     def done(self) -> bool:
@@ -62,24 +68,28 @@ class Handle:
         return self.completions[prompt][0].cached_tokens or 0
 
     def take_deltas(self) -> list[Delta]:
-        if not self.changed or (self.unfinished and self._must_wait()):
+        changed = self.changed
+        if not changed or ((self.paused or not self._scored) and self.unfinished and self._must_wait()):
             return []
         deltas = []
-        for completion, prompt in self.changed.items():
+        for completion, prompt in changed.items():
             try:
                 delta = Delta(self, prompt, completion.take_output(), None, (), completion.error)
             except Exception as error:  # One reader's trouble must not end the step loop for all.
                 failed = CompletionOutput(completion.index, "", [], "error", None, None)
                 delta = Delta(self, prompt, failed, error=error)
-            if self.submissions[prompt].params.logprobs is not None:
-                delta.logprobs = completion.logprobs
-                completion.logprobs = []
-            if completion.readouts:
-                delta.readouts = completion.readouts
-                completion.readouts = []
+            if self._has_details:
+                self._add_details(delta, completion)
             deltas.append(delta)
-        self.changed = {}
+        changed.clear()
         return deltas
+
+    def _add_details(self, delta: Delta, completion: Completion) -> None:
+        if self.submissions[delta.prompt].params.logprobs is not None:
+            delta.logprobs = completion.logprobs
+            completion.logprobs = []
+        delta.readouts = completion.readouts
+        completion.readouts = []
 
     def _must_wait(self) -> bool:
         """A stream begins once its prompts are scored, since their scores come first. Errors never wait."""
