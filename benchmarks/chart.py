@@ -25,7 +25,8 @@ def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.family": "sans-serif"})
     figure, axes = plt.subplots(1, len(works), figsize=(11, 3), layout="constrained")
     for axis, (work, speeds) in zip(axes, works.items(), strict=True):
-        (ours, theirs), places = np.array([*speeds.values()]).T, np.arange(len(speeds))
+        ours, theirs = np.array([*speeds.values()]).T
+        places = np.arange(len(speeds))
         bars = axis.bar(places - 0.2, ours, 0.4, color="#1a66c2", label="tpu-models")
         axis.bar(places + 0.2, theirs, 0.4, color="#b0b4ba", label="llama.cpp")
         axis.bar_label(bars, [f"{ratio:.1f}x" for ratio in ours / theirs])

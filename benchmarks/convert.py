@@ -88,7 +88,8 @@ def main() -> None:
             return measure(*command)
 
         print(make(source, config | {"num_hidden_layers": layers}))
-        copy, convert = ("cp", "-r", "--reflink=never", source, result), (*CONVERT, source, result)
+        copy = ("cp", "-r", "--reflink=never", source, result)
+        convert = (*CONVERT, source, result)
         copies, conversions = zip(
             *((fresh(*copy), fresh(*convert)) for _ in range(arguments.runs)), strict=True
         )

@@ -21,7 +21,13 @@ from tpu_models.cache import KV, CacheSpec, Full
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.cpu import CpuBackend
 
-LAYERS, WIDTH, MLP, HEADS, KV_HEADS, DIM, PAGE = 32, 960, 2560, 15, 5, 64, 16
+LAYERS = 32
+WIDTH = 960
+MLP = 2560
+HEADS = 15
+KV_HEADS = 5
+DIM = 64
+PAGE = 16
 FORMATS = {  # Codes, their group, and the activations.
     "f32": ("float32", None, None),
     "bf16": ("bfloat16", None, None),
@@ -92,7 +98,9 @@ def matmul(backend: CpuBackend, name: str, counts: list[int]) -> None:
 
 
 def experts(backend: CpuBackend, name: str, counts: list[int]) -> None:
-    width, count, chosen = 2880, 32, 4
+    width = 2880
+    count = 32
+    chosen = 4
     weight = packed(backend, name, width, width, count)
 
     @jax.jit

@@ -149,7 +149,8 @@ def expand(text: str, rng: random.Random) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int, help="at most 10000")
-    count, rng = parser.parse_args().count, random.Random(0)
+    count = parser.parse_args().count
+    rng = random.Random(0)
     if not 0 < count <= 10_000:
         parser.error("the count must be from 1 to 10000")
     prompts: dict[str, None] = {}

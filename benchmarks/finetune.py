@@ -25,7 +25,9 @@ TRAINING = "os os.path math operator itertools functools inspect ast calendar co
 TRAINING += " socket sys tempfile threading time traceback gc locale platform curses.ascii dis pydoc"
 HELD_OUT = "statistics heapq base64 textwrap urllib.parse secrets fnmatch gzip"
 SHOWN = ("statistics.median", "heapq.heappop", "base64.b64encode")
-RANK, ALPHA, RATE = 8, 16, 1e-3
+RANK = 8
+ALPHA = 16
+RATE = 1e-3
 
 
 def question(name: str) -> list[dict[str, str]]:
@@ -36,7 +38,8 @@ def examples(modules: str, tokenizer: Any, length: int) -> dict[str, np.ndarray]
     """Packed conversations, in which only the answers count."""
     import tpu_models as tm
 
-    sequences, labels = [], []
+    sequences = []
+    labels = []
     for module in modules.split():
         for name, function in inspect.getmembers(importlib.import_module(module), inspect.isroutine):
             answer = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
@@ -104,7 +107,8 @@ def learn(arguments: argparse.Namespace) -> None:
 
     def report(when: str) -> None:
         print(f"{when}: held-out loss {held_out_loss(model, **held_out):.3f}")
-        llm, params = tm.LLM(model, max_model_len=128), tm.SamplingParams(temperature=0, max_tokens=32)
+        llm = tm.LLM(model, max_model_len=128)
+        params = tm.SamplingParams(temperature=0, max_tokens=32)
         for name, result in zip(SHOWN, llm.chat([question(name) for name in SHOWN], params), strict=True):
             print(f"  {name}: {result.outputs[0].text!r}", flush=True)
 
@@ -113,7 +117,8 @@ def learn(arguments: argparse.Namespace) -> None:
         "to train and held out",
     )
     report("Before")
-    rows, start = itertools.cycle(np.random.default_rng(0).permutation(len(training["labels"]))), time.time()
+    rows = itertools.cycle(np.random.default_rng(0).permutation(len(training["labels"])))
+    start = time.time()
     for _ in range(arguments.steps):
         picked = list(itertools.islice(rows, arguments.batch))
         step({name: array[picked] for name, array in training.items()})
@@ -123,7 +128,8 @@ def learn(arguments: argparse.Namespace) -> None:
 def time_steps(arguments: argparse.Namespace) -> None:
     _, step = (theirs if arguments.peer else ours)(arguments)
     batch = {"input_ids": np.random.default_rng(0).integers(1000, size=(arguments.batch, arguments.length))}
-    seconds, losses = [], []
+    seconds = []
+    losses = []
     for _ in range(1 + arguments.repeats):
         start = time.perf_counter()
         losses.append(step(batch))
@@ -137,7 +143,8 @@ def time_sampling(arguments: argparse.Namespace) -> None:
 
     model = tm.load(arguments.model, dtype=arguments.dtype)
     tm.add_lora(model, rank=RANK, alpha=ALPHA)
-    own, slots = tm.LLM(model), tm.LLM(arguments.model, dtype=arguments.dtype, max_lora_rank=RANK)
+    own = tm.LLM(model)
+    slots = tm.LLM(arguments.model, dtype=arguments.dtype, max_lora_rank=RANK)
     params = tm.SamplingParams(temperature=1, max_tokens=32, ignore_eos=True)
     prompts = [[n] for n in range(arguments.batch)]
     with tempfile.TemporaryDirectory() as folder:

@@ -21,7 +21,9 @@ from typing import Any
 
 import jax
 
-PREFILL, CONTEXT, STEPS = 2048, 1024, 64
+PREFILL = 2048
+CONTEXT = 1024
+STEPS = 64
 
 # fmt: off
 MODELS: dict[str, dict[str, Any]] = {
@@ -52,7 +54,8 @@ def card() -> tuple[str, float]:
     """Its name, and the bytes a second at which it reads a large array."""
     import jax
 
-    x, total = jax.random.bits(jax.random.key(0), (2**30,)), jax.jit(jax.numpy.sum)
+    x = jax.random.bits(jax.random.key(0), (2**30,))
+    total = jax.jit(jax.numpy.sum)
 
     def bandwidth() -> float:
         start = time.perf_counter()
@@ -111,7 +114,8 @@ def theirs(config: dict[str, Any], engine: str, batches: list[int]) -> tuple[lis
             return never
 
         ids = torch.randint(config["vocab_size"], (batch, length), device="cuda")
-        never, found = torch.zeros(batch, dtype=torch.bool, device="cuda"), [time.perf_counter()]
+        never = torch.zeros(batch, dtype=torch.bool, device="cuda")
+        found = [time.perf_counter()]
         model.generate(ids, max_new_tokens=count, do_sample=False, stopping_criteria=[note], **options)
         return found
 

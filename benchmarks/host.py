@@ -90,7 +90,8 @@ def step_time(llm: tm.LLM, count: int, context: int, steps: int, settings: Any, 
 def sampler_shares(quantization: str) -> None:
     """On a CPU the sampler has no device of its own to run on, so its time adds to a step's."""
     llm = tm.LLM(MODEL, quantization=quantization)
-    real, calls = sampling.sample, []
+    real = sampling.sample
+    calls = []
     print("| Batch | Step | Top-p, in milliseconds | Share |\n| --- | --- | --- | --- |")
     for batch in (1, 16):
         decode_speed(llm, batch, 2, temperature=1, top_p=0.9)
@@ -101,7 +102,8 @@ def sampler_shares(quantization: str) -> None:
             prompts = Path(__file__).with_name("held_out_prompts.txt").read_text().splitlines()[:batch]
             params = tm.SamplingParams(top_p=0.9, max_tokens=32, ignore_eos=True)
             llm.chat([[{"role": "user", "content": prompt}] for prompt in prompts], params)
-        last, start = jax.block_until_ready(calls[-16:]), time.perf_counter()
+        last = jax.block_until_ready(calls[-16:])
+        start = time.perf_counter()
         for given in last:
             real(*given).block_until_ready()
         own = (time.perf_counter() - start) / len(last)
@@ -119,7 +121,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.sampler:
         return sampler_shares(arguments.sampler)
-    count, context, steps = arguments.requests, arguments.context, arguments.steps
+    count = arguments.requests
+    context = arguments.context
+    steps = arguments.steps
     llm = null_engine(count, context + 256 + steps + count * (context + 256) // 1024 + 8)
     print("| Requests | Milliseconds a step |\n| --- | --- |")
     for name, case in CASES.items():

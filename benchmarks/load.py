@@ -33,7 +33,8 @@ import psutil
 import uvloop
 
 QUESTIONS = Path(__file__).with_name("held_out_prompts.txt").read_text().splitlines()
-RECIPE, THREADS = "int8-w8a8:g32", len(os.sched_getaffinity(0))
+RECIPE = "int8-w8a8:g32"
+THREADS = len(os.sched_getaffinity(0))
 HANG_UP_AFTER = 4
 SETTINGS = [f"-fa {flash} {kv}" for flash in ("on", "off") for kv in ("-kvu", "-no-kvu")]
 MALFORMED = (
@@ -126,7 +127,8 @@ def run(
     server: Server, calls: list[Call], clients: int, each: Callable[[int], None] = lambda _: None
 ) -> tuple[float, list[tuple[int, int]]]:
     """Tokens per second, and the answers. Each client sends its next call when the last has ended."""
-    left, answers = iter(calls), list[tuple[int, int]]()
+    left = iter(calls)
+    answers: list[tuple[int, int]] = []
 
     async def client() -> None:
         for call in left:
@@ -169,7 +171,8 @@ def stress(arguments: argparse.Namespace) -> None:
     import tpu_models as tm
 
     # A pool that fills early, since the prefix cache would otherwise keep touching new memory.
-    model, sizes = arguments.model, {"max_model_len": 1024, "num_blocks": 512}
+    model = arguments.model
+    sizes = {"max_model_len": 1024, "num_blocks": 512}
     memory: list[int] = []
 
     def watch(count: int) -> None:
@@ -187,7 +190,8 @@ def stress(arguments: argparse.Namespace) -> None:
             start = time.perf_counter()
             llm.chat([call.messages for call in good], params)
             direct = sum(call.tokens for call in good) / (time.perf_counter() - start)
-            statuses, pages = Counter(status for status, _ in answers), server.metric("used_pages")
+            statuses = Counter(status for status, _ in answers)
+            pages = server.metric("used_pages")
             print(f"served {served:.0f} tokens/s, generate {direct:.0f}, ratio {served / direct:.3f}")
             print(f"  statuses {dict(statuses)}, pages in use {pages:.0f}, MiB {memory}", flush=True)
             assert statuses[200] == len(good) and max(statuses) < 500 and not pages

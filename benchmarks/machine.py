@@ -12,7 +12,8 @@ THREADS = len(os.sched_getaffinity(0))
 
 def bandwidth() -> Callable[[], float]:
     """A function that gives the bytes a second of a plain read of 2 GiB, by a thread for each core."""
-    data, pool = np.ones((THREADS, 2**29 // THREADS), np.int32), ThreadPoolExecutor(THREADS)
+    data = np.ones((THREADS, 2**29 // THREADS), np.int32)
+    pool = ThreadPoolExecutor(THREADS)
 
     def read() -> float:
         start = time.perf_counter()

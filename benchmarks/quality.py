@@ -70,7 +70,8 @@ def from_gguf(source: str, file: Path) -> tuple[object, int]:
     """The float32 model holding a Llama-family GGUF file's matrices, and the bytes of all its tensors."""
     import gguf
 
-    model, tensors = tm.load(source, dtype="float32"), gguf.GGUFReader(file).tensors
+    model = tm.load(source, dtype="float32")
+    tensors = gguf.GGUFReader(file).tensors
     layers = quantize.matrices(model)
     for tensor in (tensor for tensor in tensors if len(tensor.shape) == 2):
         *block, kind, _ = tensor.name.split(".")
@@ -126,7 +127,8 @@ def main() -> None:
                 score = dense_scorer(model)
                 if kind == "engine":
                     llm = tm.LLM(model, max_model_len=WINDOW, max_num_seqs=1, kv_cache_dtype="bfloat16")
-                    score, kind = partial(log_probs, llm), f"engine ({llm.stats()['backend']})"
+                    score = partial(log_probs, llm)
+                    kind = f"engine ({llm.stats()['backend']})"
                 found = measure(windows, score, reference)
                 figures = f"{found.kl:.4f} | {found.top1_agreement:.1%} | {found.perplexity:.3f}"
                 print(f"| {row if ours else row.name} | {size / 1e6:.2f} | {kind} | {figures} |", flush=True)

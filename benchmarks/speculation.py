@@ -36,7 +36,8 @@ COPIES = [f"Repeat this exactly, word for word:\n\n{passage}" for passage in PAS
 def scrambled(draft: Path, into: Path) -> Path:
     from safetensors.numpy import save_file
 
-    rng, tensors = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    tensors = {}
     for name, tensor in folder.read_tensors(draft).items():
         values = tensor.read(whole(tensor.shape))
         tensors[name] = rng.permutation(values) if values.ndim == 2 else np.array(values)
@@ -70,10 +71,8 @@ def main() -> None:
             pairs = [[answer_speed(llm, [p], arguments.max_tokens) for llm in (plain, fast)] for p in prompts]
             before, after = (statistics.harmonic_mean(speeds) for speeds in zip(*pairs, strict=True))
             stats = fast.stats()
-            length, share = (
-                1 + stats["accepted_tokens"] / stats["verifications"],
-                stats["verifications"] / stats["steps"],
-            )
+            length = 1 + stats["accepted_tokens"] / stats["verifications"]
+            share = stats["verifications"] / stats["steps"]
             print(
                 f"| {name} | {before:.1f} | {after:.1f} | {after / before:.2f} "
                 f"| {length:.2f} | {share:.0%} |",

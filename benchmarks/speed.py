@@ -59,7 +59,8 @@ def load_transformers(source: str) -> Callable[[int, int, int], float]:
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
 
     def speed(prompt: int, batch: int, context: int) -> float:
-        tokens, new = torch.randint(1000, (batch, prompt or 1)), 1 if prompt else STEPS // 4
+        tokens = torch.randint(1000, (batch, prompt or 1))
+        new = 1 if prompt else STEPS // 4
         start = time.perf_counter()
         model.generate(
             tokens,
@@ -90,7 +91,8 @@ def main() -> None:
     )
     read = bandwidth()
     for name in arguments.formats:
-        llm, gguf = tm.LLM(arguments.model, quantization=FORMATS[name]), arguments.gguf / f"{name}.gguf"
+        llm = tm.LLM(arguments.model, quantization=FORMATS[name])
+        gguf = arguments.gguf / f"{name}.gguf"
         engines = {"ours": partial(ours, llm)}
         engines |= {flash: partial(llama_cpp, arguments.llama_bin, gguf, flash) for flash in ("on", "off")}
         if name == "bf16" and not arguments.no_transformers:

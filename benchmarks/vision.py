@@ -49,7 +49,8 @@ def theirs(tower: dict[str, Any], dtype: str) -> Encode:
     from transformers import Qwen2VLImageProcessorPil
     from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 
-    config, processor = qwen.Qwen2_5_VLVisionConfig(**tower), Qwen2VLImageProcessorPil()
+    config = qwen.Qwen2_5_VLVisionConfig(**tower)
+    processor = Qwen2VLImageProcessorPil()
     with torch.device("meta"):  # Its own initialization takes longer than the measurement.
         model = qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config, dtype=dtype)
     model = model.to_empty(device="cpu").eval().requires_grad_(False)
@@ -78,7 +79,8 @@ def main() -> None:
     tower = TOWER | {"depth": options.depth, "fullatt_block_indexes": list(range(7, options.depth, 8))}
     random = np.random.default_rng(0)
     for name in [options.only] if options.only else engines:
-        encode, seconds = engines[name](tower, options.dtype), []
+        encode = engines[name](tower, options.dtype)
+        seconds = []
         for _ in range(1 + options.runs):  # Each image is new, so no cache has it.
             image = Image.fromarray(random.integers(0, 256, (options.side, options.side, 3), np.uint8))
             start = time.perf_counter()

@@ -27,7 +27,9 @@ class Solver:
     """Quantizes any `[out, in]` weights that see inputs with the second moments `hessian`."""
 
     def __init__(self, hessian: np.ndarray, scheme: Scheme) -> None:
-        self._scheme, size, group = scheme, len(hessian), scheme.group
+        self._scheme = scheme
+        size = len(hessian)
+        group = scheme.group
         hessian = hessian / (np.trace(hessian) / size or 1) + DAMPING * np.eye(size)
         # The strongest inputs go first, while most others can still make up for them. Groups stay whole.
         power = np.diag(hessian).reshape(-1, group)
@@ -41,10 +43,13 @@ class Solver:
         self._root = np.linalg.cholesky(hessian[::-1, ::-1])[::-1, ::-1].astype(np.float32)
 
     def __call__(self, weight: np.ndarray) -> qwix.QArray:
-        scheme, root = self._scheme, self._root
+        scheme = self._scheme
+        root = self._root
         weight = weight.astype(np.float32)[:, self._order]
-        errors, codes = np.empty_like(weight), np.empty(weight.shape, np.uint8)
-        scales, zero_points = [], []
+        errors = np.empty_like(weight)
+        codes = np.empty(weight.shape, np.uint8)
+        scales = []
+        zero_points = []
         width = math.gcd(scheme.group, _BLOCK)
 
         def target(start: int, size: int) -> np.ndarray:

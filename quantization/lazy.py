@@ -28,7 +28,8 @@ class Quantizing(QuantizedTensor):
 
     @property
     def abstract(self) -> qwix.QArray:
-        shape, scheme = self.source.shape, self.scheme
+        shape = self.source.shape
+        scheme = self.scheme
         groups = tuple(size // tile for size, tile in zip(shape, self._tile, strict=True))
         zero_point = jax.ShapeDtypeStruct(groups, scheme.codes) if scheme.zero_point else None
         return qwix.QArray(

@@ -20,7 +20,8 @@ def random_weight(
     name: str, shape: tuple[int, ...], axis: int, layout: Layout, deviation: float = 0.02
 ) -> Stored:
     """Normal values, in the form that `layout` gives a matrix whose inputs lie along `axis`."""
-    inputs, seed = shape[axis], np.uint64(zlib.crc32(name.encode()))
+    inputs = shape[axis]
+    seed = np.uint64(zlib.crc32(name.encode()))
 
     def codes(index: Index) -> np.ndarray:
         # Each row is a window on one long random sequence, at an offset hashed from the row's number.

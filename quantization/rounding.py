@@ -49,7 +49,8 @@ def host() -> jax.Device:
 def quantize(rows: np.ndarray, scheme: Scheme) -> qwix.QArray:
     """Quantize `[n, group]` floats."""
     count = len(rows)
-    codes, scale = np.empty(rows.shape, np.uint8), np.empty((count, 1), scheme.scale)
+    codes = np.empty(rows.shape, np.uint8)
+    scale = np.empty((count, 1), scheme.scale)
     zero_point = np.empty((count, 1), np.uint8)
     # Every call has one shape: nothing is compiled again, and sums cannot depend on how a tensor is sliced.
     step = max(16, power_of_two(_CHUNK // scheme.group))
@@ -102,7 +103,8 @@ def _search(rows: jax.Array, importance: jax.Array | None) -> jax.Array:
     The scale takes whichever sign does that, since the negative side has one more code. Without a measured
     `importance` large values count more: plain least squares clips them, which harms a model.
     """
-    low, high = rows.min(1, keepdims=True), rows.max(1, keepdims=True)
+    low = rows.min(1, keepdims=True)
+    high = rows.max(1, keepdims=True)
     peak = jnp.where(-low > high, low, high)
     peak = jnp.where(jnp.abs(peak) < 1e-30, 1.0, peak)
     unit = rows / -peak

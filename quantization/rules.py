@@ -73,7 +73,8 @@ def parse(source: Any) -> Rule:
         raise ConfigError(f"it must be a qwix.QuantizationRule or a mapping of fields, not {brief(source)}")
     check_fields(source, [field.name for field in dataclasses.fields(Rule)])
     given = {name: value for name, value in source.items() if value is not None}
-    static, batch_axes = given.pop("act_static_scale", False), given.pop("act_batch_axes", [0])
+    static = given.pop("act_static_scale", False)
+    batch_axes = given.pop("act_batch_axes", [0])
     if static is not False or batch_axes not in ([0], (0,)):
         raise ConfigError(
             "act_static_scale and act_batch_axes are not supported: activations scale dynamically"

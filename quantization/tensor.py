@@ -11,9 +11,12 @@ import qwix
 
 from weight_mapping.tensor import Index, InMemory, Tensor
 
-INT4, INT8 = np.dtype(ml_dtypes.int4), np.dtype(np.int8)
-FP4, FP8 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e4m3fn)
-BF16, F32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
+INT4 = np.dtype(ml_dtypes.int4)
+INT8 = np.dtype(np.int8)
+FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
+FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+BF16 = np.dtype(ml_dtypes.bfloat16)
+F32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,8 @@ def packed(fields: Tensor, bits: int, dtype: np.typing.DTypeLike, lanes: list[in
     size = fields.shape[-1]
 
     def compute(index: Index) -> np.ndarray:
-        start, stop = index[-1].start * count, index[-1].stop * count
+        start = index[-1].start * count
+        stop = index[-1].stop * count
         part = contiguous(fields.read((*index[:-1], slice(start, min(stop, size)))))
         if stop > size:
             part = np.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, stop - size)])

@@ -21,7 +21,8 @@ def read(cls: type[T], values: Mapping[str, Any], **given: Any) -> T:
     """An instance of `cls` from the keys that name its fields. A null is the default, or None if allowed."""
     hints = typing.get_type_hints(cls, include_extras=True)
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
-        name, hint = field.name, hints[field.name]
+        name = field.name
+        hint = hints[field.name]
         if name in given:
             continue
         if values.get(name) is not None:
@@ -41,16 +42,17 @@ def section(values: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
 
 
 def _check(name: str, value: Any, hint: Any) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
         return _check(name, value, arguments[0])
     if origin is Annotated:
-        kind, least, most = arguments
+        kind, minimum, maximum = arguments
         value = _check(name, value, kind)
-        if least <= value <= most:
+        if minimum <= value <= maximum:
             return value
-        unbounded = "positive" if least else "zero or more"
-        wanted = unbounded if most == math.inf else f"from {least} to {most}"
+        unbounded = "positive" if minimum else "zero or more"
+        wanted = unbounded if maximum == math.inf else f"from {minimum} to {maximum}"
     elif origin is Literal:
         if value in arguments:
             return value

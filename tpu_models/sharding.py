@@ -49,8 +49,8 @@ def make_mesh(mesh: Mesh | Sizes | None, devices: Sequence[Any] | None = None) -
     devices = devices or jax.devices()
     if math.prod(sizes) > len(devices):
         raise ConfigError(f"The mesh {dict(mesh)} needs {math.prod(sizes)} devices; JAX sees {len(devices)}.")
-    if math.prod(sizes) == len(devices) and devices[0].platform == "tpu":
-        # Neighbours in the mesh are then neighbours on the slice's links.
+    if math.prod(sizes) == len(devices):
+        # On a TPU, neighbours in the mesh are then neighbours on the slice's links.
         return Mesh(mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True), MESH_AXES)
     return Mesh(np.reshape(np.array(devices[: math.prod(sizes)]), sizes), MESH_AXES)
 

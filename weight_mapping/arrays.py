@@ -48,9 +48,9 @@ def nbytes(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def power_of_two(most: int) -> int:
-    """The largest that is at most so much, and at least 1."""
-    return 1 << max(most.bit_length() - 1, 0)
+def power_of_two(maximum: int) -> int:
+    """The largest that does not pass `maximum`, and at least 1."""
+    return 1 << max(maximum.bit_length() - 1, 0)
 
 
 def bounded(index: Index, shape: tuple[int, ...]) -> Index:
@@ -125,7 +125,8 @@ def copy(target: np.ndarray, source: np.ndarray) -> None:
     """`target[...] = source`, several times faster than NumPy where `source` is transposed."""
     if target.dtype == source.dtype and target.itemsize <= 8:
         bits = f"u{target.itemsize}"  # NumPy copies its own dtypes much faster than those of ml_dtypes.
-        target, source = target.view(bits), source.view(bits)
+        target = target.view(bits)
+        source = source.view(bits)
     if source.ndim < 2 or min(source.shape[-2:]) < 16 or abs(source.strides[-1]) <= abs(source.strides[-2]):
         np.copyto(target, source, casting="unsafe")
         return
@@ -162,7 +163,8 @@ def equal(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
     if first.dtype != second.dtype:
-        first, second = cast(first, np.float32), cast(second, np.float32)
+        first = cast(first, np.float32)
+        second = cast(second, np.float32)
     return all(
         np.array_equal(as_bytes(contiguous(first.read(piece))), as_bytes(contiguous(second.read(piece))))
         for piece in pieces(first, 4 << 20)

@@ -38,7 +38,8 @@ _NARROW = {
 """The dtypes that have no kind of storage. A tensor of one names it, and lies in untyped bytes."""
 _NARROW_TENSOR = "torch._utils _rebuild_tensor_v3"
 _DICT = "collections OrderedDict"
-_TENSOR, _PARAMETER = "torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_parameter"
+_TENSOR = "torch._utils _rebuild_tensor_v2"
+_PARAMETER = "torch._utils _rebuild_parameter"
 _LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
@@ -128,7 +129,8 @@ def _run(program: bytes, storage: Callable[[str, np.dtype], FileTensor]) -> Any:
 
     def take(count: int | None = None) -> list[Any]:
         start = marks.pop() if count is None else len(stack) - count
-        taken, stack[start:] = stack[start:], []
+        taken = stack[start:]
+        stack[start:] = []
         return taken
 
     for opcode, argument, _ in pickletools.genops(program):

@@ -160,7 +160,8 @@ def plan_export(
             "numbers of layers and experts."
         )
     candidates = [group.link(own, parameters, chosen) for group, own in zip(groups, sizes, strict=True)]
-    links, placed = [], set[str]()
+    links = []
+    placed = set[str]()
 
     def preference(link: Link) -> tuple[bool, bool]:
         shapes = [tuple(like[name]) for name in link.sources if name in like]

@@ -62,7 +62,8 @@ class Rearranged:
         number = 0
         for name, i in zip(self.stacked, position, strict=True):
             number = number * self.sizes[name] + i
-        spans, covered = [], dict[str, slice]()
+        spans = []
+        covered: dict[str, slice] = {}
         for group in self.source:
             wider = self._widen(group, box)
             spans.append(self._span(group, wider))
@@ -76,18 +77,22 @@ class Rearranged:
 
     def _box(self, group: tuple[str, ...], span: slice) -> dict[str, slice]:
         """The smallest consecutive box of named axes that holds a span of their product."""
-        box, first, last = {}, span.start, span.stop - 1
+        box = {}
+        first = span.start
+        last = span.stop - 1
         for name in reversed(group):
             size = self.sizes[name]
             box[name] = (
                 slice(first % size, last % size + 1) if first // size == last // size else slice(0, size)
             )
-            first, last = first // size, last // size
+            first = first // size
+            last = last // size
         return box
 
     def _widen(self, group: tuple[str, ...], box: Mapping[str, slice]) -> dict[str, slice]:
         """Grow a box until its elements are consecutive."""
-        wider, narrow = {}, True
+        wider = {}
+        narrow = True
         for name in group:
             wider[name] = box[name] if narrow else slice(0, self.sizes[name])
             narrow = narrow and box[name].stop - box[name].start == 1

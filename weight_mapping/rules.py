@@ -64,7 +64,8 @@ class Relation:
         self.rule = rule
         to = rule.to or rule.name
         self.choices: Choices = declared_choices(rule.name, to)
-        self.source, self.target = Template(rule.name, self.choices), Template(to, self.choices)
+        self.source = Template(rule.name, self.choices)
+        self.target = Template(to, self.choices)
         self.stacked = tuple(name for name in self.source.fields if name not in self.target.fields)
         self.split = tuple(name for name in self.target.fields if name not in self.source.fields)
         self.sides: tuple[Side, Side] | None = parse(rule.layout) if rule.layout else None

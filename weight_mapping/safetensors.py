@@ -89,7 +89,8 @@ class FileTensor:
                 buffer[: (count := len(data))] = data
             if not count:
                 raise CheckpointError(f"{self.path} was truncated while it was being read.")
-            buffer, offset = buffer[count:], offset + count
+            buffer = buffer[count:]
+            offset = offset + count
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
@@ -171,7 +172,8 @@ def _header(tensors: Mapping[str, Tensor]) -> bytes:
     for name, tensor in _ordered(tensors):
         if tensor.dtype not in _CODES:
             raise CheckpointError(f"Safetensors cannot hold {name}, whose dtype is {tensor.dtype}.")
-        start, end = end, end + arrays.nbytes(tensor)
+        start = end
+        end = end + arrays.nbytes(tensor)
         header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -27,7 +27,8 @@ class Template:
 
     def __init__(self, text: str, choices: Choices) -> None:
         self.fields: list[str] = []
-        pattern, self._format = "", ""
+        pattern = ""
+        self._format = ""
         parts = _FIELD.split(text.replace("{L}", "layers.{L}"))
         for literal, field in zip(parts[::3], [*parts[1::3], None], strict=True):
             if "{" in literal or "}" in literal:

@@ -171,7 +171,8 @@ def read_array(path: Path) -> Array:
         raise damaged(path / METADATA, "is missing")
     found = read_json(path / METADATA)
     try:
-        shape, shard = found["shape"], found["chunk_grid"]["configuration"]["chunk_shape"]
+        shape = found["shape"]
+        shard = found["chunk_grid"]["configuration"]["chunk_shape"]
         chunk = found["codecs"][0]["configuration"]["chunk_shape"]
         array = Array(path, tuple(shape), np.dtype(found["data_type"]), tuple(shard), tuple(chunk))
         valid = array.metadata() == found and all(

@@ -71,7 +71,8 @@ class CompressedTensors(Format):
         return group.layout if group else None
 
     def _group(self, settings: Mapping[str, Any], storage: str) -> _Group:
-        weights, inputs = self._section(settings, "weights"), self._section(settings, "input_activations")
+        weights = self._section(settings, "weights")
+        inputs = self._section(settings, "input_activations")
         if not weights or settings.get("output_activations"):
             raise ConfigError("compressed-tensors groups must quantize weights, and not output_activations.")
         targets = _Modules.parse(self._names(settings, "targets"))
@@ -127,7 +128,9 @@ class CompressedTensors(Format):
         group = self._stored_as(weight.removesuffix(".weight"))
         if group.layout is nvfp4.LAYOUT:
             return weight, _NVFP4.decode(weight, source)
-        layout, zeros, order = group.layout, None, None
+        layout = group.layout
+        zeros = None
+        order = None
         if group.packed:
             bits = BITS[layout.codes]
             codes = signed(views.unpacked(source.take(weight + "_packed", WORDS, (None, None)), bits), bits)

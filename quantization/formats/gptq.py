@@ -36,21 +36,26 @@ class GPTQ(Format):
     def _decode(self, name: str, source: Source) -> tuple[str, Stored] | None:
         if not name.endswith(".qweight"):
             return None
-        module, bits, layout = name.removesuffix(".qweight"), self._bits, self._layout
+        module = name.removesuffix(".qweight")
+        bits = self._bits
+        layout = self._layout
         codes = signed(views.unpacked(views.transposed(source.take(name, WORDS, (None, None))), bits), bits)
         outputs, groups = layout.blocks(codes.shape)
         scale = source.take(module + ".scales", FLOATS, (groups, outputs))
         words = source.take(module + ".qzeros", WORDS, (groups, -(-outputs * bits // 32)))
         zeros = signed(views.unpacked(_plus(words, self._zero_offset), bits, outputs), bits)
         scale, zeros = (layout.spread(views.transposed(part), codes.shape) for part in (scale, zeros))
-        order, index = None, module + ".g_idx"
+        order = None
+        index = module + ".g_idx"
         if layout.ordered or index in source.left:
             codes, order = sort_inputs(codes, source.carry(index, WORDS, codes.shape[1:]), layout, index)
         return module + ".weight", Stored(codes, scale, zeros, order)
 
     def _encode(self, name: str, weight: Stored, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
         assert weight.zero_point is not None
-        module, bits, layout = name.removesuffix(".weight"), self._bits, self._layout
+        module = name.removesuffix(".weight")
+        bits = self._bits
+        layout = self._layout
         codes, groups = scatter_inputs(weight, layout)
         zeros = views.transposed(layout.gather(weight.zero_point, weight.shape))
         return {

@@ -55,7 +55,8 @@ def sort_inputs(codes: Tensor, groups: Tensor, layout: Layout, name: str) -> tup
 
 def scatter_inputs(weight: Stored, layout: Layout) -> tuple[Tensor, Tensor | None]:
     """The inverse of `sort_inputs`: the codes in the layer's own order, and each input's group."""
-    order, inputs = weight.order, weight.shape[-1]
+    order = weight.order
+    inputs = weight.shape[-1]
     if order is None:
         return weight.codes, None
     position = cache(lambda: np.argsort(materialize(order)[0]).astype(np.int32))

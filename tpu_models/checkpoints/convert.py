@@ -51,7 +51,8 @@ def convert(
         admit_calibration=functools.partial(_admit_calibration, max_memory),
     )
     if dtype != "auto":
-        opened.dtype, opened.config = dtype, declaring(opened.config, dtype)
+        opened.dtype = dtype
+        opened.config = declaring(opened.config, dtype)
     origin = opened.model.origin.folder
     job = {
         "source": list(opened.stamps.items()),

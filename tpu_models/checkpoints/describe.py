@@ -36,7 +36,8 @@ class Description(NamedTuple):
 def describe(source: hub.Source, revision: str | None = None, *, folded: bool = True) -> Description:
     """A hub model's weights are not downloaded. `folded` joins the rows of all layers and experts."""
     kind, opened = _open(hub.locate(source, revision, weights=False), source, revision)
-    config, form = opened.config, formats.find(opened.config)
+    config = opened.config
+    form = formats.find(opened.config)
     steps = [form and form.method, opened.record and "a recipe"]
     facts = {
         "architecture": models.find(config).names[0],
@@ -74,7 +75,8 @@ def _open(path: Path, source: hub.Source, revision: str | None) -> tuple[str, Op
 
 
 def _mapped(opened: Opened) -> _Found:
-    form, dialect = formats.find(opened.config), opened.dialect
+    form = formats.find(opened.config)
+    dialect = opened.dialect
     for link in huggingface.plan_of(opened).links:
         shape = opened.weights[link.targets[0]].shape
         target = ", ".join(link.targets) + (f" {list(shape)}" if link.relation.sides else "")

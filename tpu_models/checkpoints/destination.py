@@ -13,7 +13,9 @@ from weight_mapping import folder
 from weight_mapping.errors import CheckpointError
 from weight_mapping.files import file_size, is_local, json_bytes, read_json, readable
 
-_JOB, _MOVING, _TEMPORARY = "job.json", "moving", ".tmp"
+_JOB = "job.json"
+_MOVING = "moving"
+_TEMPORARY = ".tmp"
 
 
 class Destination:

@@ -12,11 +12,13 @@ from jax.experimental import multihost_utils
 
 from quantization.tensor import Stored, Weight
 from tpu_models.distributed import hosts
+from tpu_models.kernels.memory import shares_host_memory
 from weight_mapping import arrays
 from weight_mapping.errors import CheckpointError, ConfigError
 from weight_mapping.tensor import Index
 
-_DONE, _FAILED = "done", "failed"
+_DONE = "done"
+_FAILED = "failed"
 
 
 def with_weights(values: Mapping[str, Any], use: Callable[[dict[str, Weight]], None]) -> None:
@@ -107,7 +109,7 @@ def _held_here(array: jax.Array, index: Index) -> np.ndarray:
         part = arrays.overlap(held, index)
         if shard.replica_id == 0 and all(size > 0 for size in arrays.extent(part)):
             # On a CPU this is a view. Elsewhere JAX would keep the host's copy of the whole shard.
-            data = np.asarray(shard.data) if shard.device.platform == "cpu" else shard.data
+            data = np.asarray(shard.data) if shares_host_memory(shard.device) else shard.data
             piece = np.asarray(data[arrays.relative(part, held)])
             arrays.copy(arrays.view(result, arrays.relative(part, index)), piece)
     return result

@@ -101,7 +101,8 @@ def open_model(
     opened = open_folder(path, dtype, weights)
     if language_model_only:
         opened = without_towers(opened, dtype)
-    model, form = opened.model, formats.find(opened.config)
+    model = opened.model
+    form = formats.find(opened.config)
     stored = opened.weights
     opened.weights = quantize.adopt(model, opened.weights, form, opened.record, exact=dtype == "float32")
     if recipe is not None and calibration is not None:
@@ -147,7 +148,8 @@ def _stamps(path: Path) -> dict[Path, tuple[int, ...]]:
 def _cast(opened: Opened) -> None:
     kept = huggingface.plan_of(opened).kept
     for path, (_, variable) in variables(opened.model).items():
-        weight, value = opened.weights[path], variable.get_value()
+        weight = opened.weights[path]
+        value = variable.get_value()
         if isinstance(weight, QuantizedTensor) or weight.dtype == value.dtype:
             continue
         if path in kept:

@@ -27,7 +27,8 @@ Place = Callable[[nnx.Module, nnx.Variable, Weight], Any]
 
 def fill(opened: Opened, place: Place) -> Any:
     """Set each variable to `place(owner, variable, weight)`, called on several threads. Returns the model."""
-    owners, device = variables(opened.model), jax.default_device.value
+    owners = variables(opened.model)
+    device = jax.default_device.value
 
     def read(path: str) -> None:
         owner, variable = owners[path]

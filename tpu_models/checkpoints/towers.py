@@ -16,7 +16,8 @@ def without_towers(opened: Opened, dtype: str) -> Opened:
     def kept(by_path: Mapping[str, Any]) -> dict[str, Any]:
         return {path: value for path, value in by_path.items() if path.partition(".")[0] not in towers}
 
-    model, record = create(opened.config | {"vision_config": None}, dtype, opened.dtype), opened.record
+    model = create(opened.config | {"vision_config": None}, dtype, opened.dtype)
+    record = opened.record
     if record and isinstance(record.get("activations"), Mapping):
         record = record | {"activations": kept(record["activations"])}
     return dataclasses.replace(opened, model=model, weights=kept(opened.weights), record=record)

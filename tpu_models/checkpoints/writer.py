@@ -40,9 +40,9 @@ class Budget:
                 f"The process takes {readable(used)} before it reads any tensor, so the limit of "
                 f"{readable(limit)} applies to tensors alone."
             )
-        room = max(limit - used, min(limit, 32 * MIN_MEMORY)) // _COPIES
-        threads = max(2, min(parallel.THREADS, room // arrays.PIECE_BYTES))
-        return cls(threads, min(arrays.PIECE_BYTES, arrays.power_of_two(room // threads)))
+        free_bytes = max(limit - used, min(limit, 32 * MIN_MEMORY)) // _COPIES
+        threads = max(2, min(parallel.THREADS, free_bytes // arrays.PIECE_BYTES))
+        return cls(threads, min(arrays.PIECE_BYTES, arrays.power_of_two(free_bytes // threads)))
 
 
 def check_format(name: str) -> None:

@@ -14,8 +14,8 @@ from weight_mapping.errors import ConfigError, InputError
 _MOST_HELD_OUT = 32
 
 
-def _number(text: str, least: float, most: float | None = None) -> Any:
-    return typer.Option(help=text, min=least, max=most)
+def _number(text: str, minimum: float, maximum: float | None = None) -> Any:
+    return typer.Option(help=text, min=minimum, max=maximum)
 
 
 def train_draft(

@@ -36,9 +36,9 @@ class Columns(Packed):
 
     @classmethod
     def matmuls(cls, x: jax.Array, weights: Sequence["Columns"]) -> list[jax.Array]:
-        return [weight._matmul(x) for weight in weights]
+        return [weight.local_matmul(x) for weight in weights]
 
-    def _matmul(self, x: jax.Array) -> jax.Array:
+    def local_matmul(self, x: jax.Array) -> jax.Array:
         codes = self.weight.qvalue
         scale = self.weight.scale.astype(jnp.float32)
         per_channel = scale.shape == (1, codes.shape[1]) and self.weight.zero_point is None

@@ -28,6 +28,11 @@ def cache_budget(devices: Sequence[Any]) -> int:
     return _rounded(free // 2 // len(devices), bits=2)
 
 
+def shares_host_memory(device: Any) -> bool:
+    """Whether NumPy can view this device's arrays without a copy."""
+    return device.platform == "cpu"
+
+
 def _rounded(size: int, bits: int) -> int:
     """Down to so many leading bits. The pool's size is part of every compiled step, which must be found in
     the compilation cache again when a little more or less memory is free."""

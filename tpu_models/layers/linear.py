@@ -92,13 +92,13 @@ class Linear(Adaptable):
         weight = self.weight.get_value()
         if isinstance(weight, qwix.QArray) and (mesh := mesh_under(weight.qvalue)) is not None:
             weight = align_groups(mesh.shape, axes_of(self.weight), weight)
-        return self._finish(x, matmul.matmul(ordered, weight, self.activations), dtype or x.dtype)
+        return self.finish(x, matmul.matmul(ordered, weight, self.activations), dtype or x.dtype)
 
     def matrix(self) -> jax.Array:
         weight = dequantize(self.weight.get_value())
         return weight if self.input_order is None else weight[:, jnp.argsort(self.input_order[...])]
 
-    def _finish(self, x: jax.Array, y: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    def finish(self, x: jax.Array, y: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
         y = y if self.lora is None else self._adapted(y, self.lora(x))
         return (y if self.bias is None else y + self.bias[...]).astype(dtype)
 
@@ -109,7 +109,7 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     if not matmul.fusable(weights) or any(layer.input_order is not None for layer in layers):
         return [layer(x) for layer in layers]
     results = weights[0].matmuls(x, weights)
-    return [layer._finish(x, y, x.dtype) for layer, y in zip(layers, results, strict=True)]
+    return [layer.finish(x, y, x.dtype) for layer, y in zip(layers, results, strict=True)]
 
 
 class Embedding(Adaptable):
@@ -183,14 +183,16 @@ class GroupedLinear(Matrix):
     def __call__(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
         """`x` is `[rows, in]`, sorted so that group e owns the next `sizes[e]` rows."""
         owner = jnp.searchsorted(jnp.cumsum(sizes)[:-1], jnp.arange(len(x)), "right", method="compare_all")
-        activations, width = self.activations, x.shape[1]
+        activations = self.activations
+        width = x.shape[1]
         # Permuting or rounding the inputs takes all of them.
         if whole := self.split and (activations or self.input_order is not None):
             x = jax.lax.all_gather(x, self.split, axis=1, tiled=True)
         if self.input_order is not None:
             x = jnp.take_along_axis(x, self.input_order[...][owner], axis=1)
         if whole:
-            x, activations = round_activations(x, activations) if activations else x, None
+            x = round_activations(x, activations) if activations else x
+            activations = None
             x = jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(self.split) * width, width, axis=1)
         weight = self.weight.get_value()
         if hasattr(self, "qwix_path"):  # The mark of `qwix.quantize_model`.

@@ -24,7 +24,8 @@ class GatedMLP(nnx.Module):
     def __init__(
         self, config: DecoderConfig, init: Init, width: int | None = None, *, bias: bool = False
     ) -> None:
-        outer, inner = ("embed", config.hidden_size), ("mlp", width or config.intermediate_size)
+        outer = ("embed", config.hidden_size)
+        inner = ("mlp", width or config.intermediate_size)
         self.gate_proj = Linear(init, outer, inner, bias=bias)
         self.up_proj = Linear(init, outer, inner, bias=bias)
         self.down_proj = Linear(init, inner, outer, bias=bias)

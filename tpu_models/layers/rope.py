@@ -56,10 +56,12 @@ def rotate(x: jax.Array, angles: jax.Array, amplitude: float = 1.0, *, adjacent:
     if (size := 2 * angles.shape[-1]) < x.shape[-1]:
         turned = rotate(x[..., :size], angles, amplitude, adjacent=adjacent)
         return jnp.concatenate([turned, x[..., size:]], axis=-1)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
     # XLA takes a sine for cheap, and repeats it for every head and layer. It keeps the result of a division.
     length = (cos * cos + sin * sin) / amplitude
-    cos, sin = cos / length, sin / length
+    cos = cos / length
+    sin = sin / length
     a, b = (x[..., ::2], x[..., 1::2]) if adjacent else jnp.split(x, 2, axis=-1)
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1 if adjacent else -2)
     return turned.reshape(x.shape).astype(x.dtype)
@@ -135,10 +137,13 @@ class YarnRope(Rope):
             wavelength = self.original_max_position_embeddings / turns
             return dim / 2 * math.log(wavelength / (2 * math.pi), self.rope_theta)
 
-        low, high = pair_making(self.beta_fast or 32), pair_making(self.beta_slow or 1)
+        low = pair_making(self.beta_fast or 32)
+        high = pair_making(self.beta_slow or 1)
         if self.truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, dim - 1)
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, dim - 1)
         slowed = np.clip((np.arange(dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
         plain = super().frequencies(dim)
         return plain / self.factor * slowed + plain * (1 - slowed)

@@ -52,10 +52,8 @@ def _describe(model: nnx.Module) -> tuple[str, list[tuple[str, ...]]]:
             if isinstance(variable, nnx.Variable) and hasattr(value := variable.get_value(), "shape"):
                 dotted = ".".join(map(str, (*path, name)))
                 number = _NUMBER.search(dotted)
-                shape, kind = (
-                    " x ".join(map(str, value.shape)),
-                    _type(value, getattr(module, "activations", None)),
-                )
+                shape = " x ".join(map(str, value.shape))
+                kind = _type(value, getattr(module, "activations", None))
                 key = (_NUMBER.sub("*", dotted, count=1), shape, kind, _split(value))
                 alike.setdefault(key, {})[int(number[0]) if number else 0] = variable
     rows = [

@@ -48,8 +48,8 @@ class Processor(ABC):
     """The model's tokenizer, for text that stands between an item's pieces. The engine sets it."""
 
     @abstractmethod
-    def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:
-        """`options` override the checkpoint's settings. Refuses what would take more than `room` tokens."""
+    def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
+        """`options` override the checkpoint's settings. Refuses what would take more than `max_tokens` tokens."""
 
     @abstractmethod
     def placeholder(self, kind: str) -> int | None:
@@ -64,8 +64,8 @@ class Processor(ABC):
         """The arguments of the model's `encode`, in one of a few shapes."""
 
     @abstractmethod
-    def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
-        """Blank arguments of each of those shapes, for items of up to `room` tokens."""
+    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
+        """Blank arguments of each of those shapes, for items of up to `max_tokens` tokens."""
 
     def require_one_step(self, rows: int) -> None:
         if self.two_way and rows > self.step_tokens:
@@ -142,9 +142,9 @@ def read_settings(
     return settings
 
 
-def require_room(tokens: int, room: int, remedy: str) -> None:
-    if tokens > room:
+def require_fit(tokens: int, max_tokens: int, remedy: str) -> None:
+    if tokens > max_tokens:
         raise InputError(
-            f"It takes {tokens} tokens, and `max_model_len` leaves room for {max(room, 0)}. "
+            f"It takes {tokens} tokens, and `max_model_len` leaves room for {max(max_tokens, 0)}. "
             f"Lower {remedy} in `mm_processor_kwargs`."
         )

@@ -42,7 +42,8 @@ def open_video(source: Any) -> Iterator[Video]:
 def _rate(metadata: Mapping[str, Any]) -> float | None:
     """Frames that were picked from a longer video come more slowly than its own."""
     rate: Any = metadata.get("fps")
-    picked, total = metadata.get("frames_indices"), metadata.get("total_num_frames")
+    picked = metadata.get("frames_indices")
+    total = metadata.get("total_num_frames")
     if rate is None:
         return None
     if isinstance(rate, Real) and isinstance(total, Real) and picked is not None and total:

@@ -84,8 +84,11 @@ class Eagle3(nnx.Module):
             return (Block if index else JoiningBlock)(config, init, attention, mlp)
 
         self.config = config
-        width, tap, eps = config.hidden_size, config.target_hidden_size, config.rms_norm_eps
-        joined, tokens = len(self.taps) * tap, config.draft_vocab_size
+        width = config.hidden_size
+        tap = config.target_hidden_size
+        eps = config.rms_norm_eps
+        joined = len(self.taps) * tap
+        tokens = config.draft_vocab_size
         self.embed_tokens = Embedding(init, config.vocab_size, width) if embedding else None
         self.input_norm = RMSNorm(init, joined, eps) if config.norm_before_fc else None
         self.fc_norm = nnx.List([RMSNorm(init, tap, eps) for _ in self.taps]) if config.fc_norm else None

@@ -64,7 +64,8 @@ class ClampedExperts(Experts):
 
     def __init__(self, config: GptOssConfig, init: Init) -> None:
         super().__init__(config, init, config.num_local_experts, config.intermediate_size, bias=True)
-        self.limit, self.alpha = config.swiglu_limit, config.swiglu_alpha
+        self.limit = config.swiglu_limit
+        self.alpha = config.swiglu_alpha
 
     def activate(self, gate: jax.Array, up: jax.Array) -> jax.Array:
         gate = jnp.minimum(gate, self.limit)

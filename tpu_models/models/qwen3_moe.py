@@ -59,7 +59,8 @@ class Qwen3Moe(nnx.Module):
     def __init__(self, config: Qwen3MoeConfig, init: Init) -> None:
         self.gate = Router(config, init, config.experts)
         self.experts = Experts(config, init, config.experts, config.moe_intermediate_size)
-        self.top_k, self.normalize = config.num_experts_per_tok, config.norm_topk_prob
+        self.top_k = config.num_experts_per_tok
+        self.normalize = config.norm_topk_prob
 
     def __call__(self, x: jax.Array, live: jax.Array | None = None) -> jax.Array:
         weights, chosen = jax.lax.top_k(jax.nn.softmax(self.gate(x)), self.top_k)

@@ -29,12 +29,14 @@ def pack(sequences: Iterable[Any], length: int, labels: Iterable[Any] | None = N
     for number in sorted(range(len(tokens)), key=lambda n: -len(tokens[n])):
         size = len(tokens[number])
         at = bisect.bisect_left(gaps, (size, 0))
-        room, row = gaps.pop(at) if at < len(gaps) else (int(length), len(gaps))
-        bisect.insort(gaps, (room - size, row))
-        places[number] = row, slice(length - room, length - room + size)
+        free, row = gaps.pop(at) if at < len(gaps) else (int(length), len(gaps))
+        bisect.insort(gaps, (free - size, row))
+        places[number] = row, slice(length - free, length - free + size)
     ids, segments, targets = (np.full((len(gaps), length), fill, np.int32) for fill in (0, -1, IGNORED))
     for number, place in places.items():
-        ids[place], segments[place], targets[place] = tokens[number], number, wanted[number]
+        ids[place] = tokens[number]
+        segments[place] = number
+        targets[place] = wanted[number]
     return {"input_ids": ids, "attention_mask": segments >= 0, "segment_ids": segments, "labels": targets}
 
 

@@ -28,7 +28,8 @@ def locate(source: Source, revision: str | None = None, *, weights: bool = True)
         return _fetch(str(source), revision, weights)
     path = as_path(source)
     try:
-        exists, is_folder = path.exists(), path.is_dir()
+        exists = path.exists()
+        is_folder = path.is_dir()
     except (OSError, ImportError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}.") from None
     if not exists:

@@ -51,7 +51,8 @@ def open_draft(source: hub.Source, target: CausalLM, *, revision: str | None = N
 
 def read_config(values: Config, target: CausalLM, source: object) -> Eagle3Config:
     """Any dialect's config.json, checked against the target."""
-    values, theirs = _flattened(values, source), target.config
+    values = _flattened(values, source)
+    theirs = target.config
     layers = theirs.num_hidden_layers
     defaults = {
         "draft_vocab_size": values.get("vocab_size"),

@@ -56,7 +56,8 @@ def apply(
 
     `admit` hears how many bytes that will take at most, before it starts.
     """
-    recipe, text = recipes.resolve(recipe), corpus.read_corpus(file)
+    recipe = recipes.resolve(recipe)
+    text = corpus.read_corpus(file)
     size = max(2, min(WINDOW, model.config.max_position_embeddings))
     windows = corpus.windows(text, tokenizer.tokenizer_in(folder), size, MAX_TOKENS)
     tokens = np.array([window for window in windows if len(window) == len(windows[0])])
@@ -91,7 +92,9 @@ def peak_bytes(model: Any, tokens: int) -> int:
 
 
 def _run(model: Any, weights: quantize.Weights, tokens: np.ndarray) -> dict[str, Stored]:
-    model, spill, taps = nnx.clone(model), Spill(), {}
+    model = nnx.clone(model)
+    spill = Spill()
+    taps = {}
     for name, (owner, variable) in variables(model).items():
         if isinstance(owner, Matrix) and variable is owner.weight:
             taps[name] = _Tap(weights[name], spill)
@@ -132,40 +135,43 @@ class _Tap(Packed):
     """Stands in for a weight. If the recipe quantizes it, it is solved on the inputs of its first use."""
 
     def __init__(self, weight: Weight, spill: Spill) -> None:
-        self._planned = weight if isinstance(weight, Quantizing) else None
-        self._values: Tensor = decoded(weight.source if isinstance(weight, Quantizing) else weight)
-        self._spill = spill
+        self.planned = weight if isinstance(weight, Quantizing) else None
+        self.values: Tensor = decoded(weight.source if isinstance(weight, Quantizing) else weight)
+        self.spill = spill
         self.solved: Stored | None = None
 
     @classmethod
     def matmuls(cls, x: jax.Array, weights: Sequence["_Tap"]) -> list[jax.Array]:
-        rows, results = np.asarray(x, np.float32).reshape(-1, x.shape[-1]), []
+        rows = np.asarray(x, np.float32).reshape(-1, x.shape[-1])
+        results = []
         solvers: dict[rounding.Scheme, Solver] = {}
         for tap in weights:
-            matrix = materialize(tap._values).astype(np.float32)
-            if tap._planned:
-                codes, matrix = tap._solve(rows, matrix, solvers)
-                tap.solved = tap._spill.keep([codes])
+            matrix = materialize(tap.values).astype(np.float32)
+            if tap.planned:
+                codes, matrix = tap.solve(rows, matrix, solvers)
+                tap.solved = tap.spill.keep([codes])
             results.append(jnp.asarray(rows @ matrix.T).reshape(*x.shape[:-1], -1))
         return results
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        rows, ends = np.asarray(x, np.float32), np.cumsum([0, *np.asarray(sizes)])
-        experts, *matrix_shape = self._values.shape
+        rows = np.asarray(x, np.float32)
+        ends = np.cumsum([0, *np.asarray(sizes)])
+        experts, *matrix_shape = self.values.shape
         result = np.zeros((len(rows), matrix_shape[1]), np.float32)
 
         def run(expert: int) -> qwix.QArray | None:
-            own, codes = slice(*ends[expert : expert + 2]), None
-            matrix = materialize(self._values, (slice(expert, expert + 1), slice(None), slice(None)))
+            own = slice(*ends[expert : expert + 2])
+            codes = None
+            matrix = materialize(self.values, (slice(expert, expert + 1), slice(None), slice(None)))
             matrix = matrix[0].T.astype(np.float32)
-            if self._planned:
-                codes, matrix = self._solve(rows[own], matrix, {})
+            if self.planned:
+                codes, matrix = self.solve(rows[own], matrix, {})
             result[own] = rows[own] @ matrix.T
             return codes
 
         solutions = map(run, range(experts))
-        if self._planned:
-            kept = self._spill.keep(solutions, (experts,))
+        if self.planned:
+            kept = self.spill.keep(solutions, (experts,))
             self.solved = Stored(**{name: views.transposed(part) for name, part in kept.parts.items()})
         else:
             list(solutions)
@@ -174,18 +180,18 @@ class _Tap(Packed):
     def rows(self, ids: jax.Array) -> jax.Array:
         unique, where = np.unique(np.asarray(ids), return_inverse=True)
         table = np.concatenate(
-            [self._values.read((slice(row, row + 1), slice(None))) for row in unique.tolist()]
+            [self.values.read((slice(row, row + 1), slice(None))) for row in unique.tolist()]
         )
         return jnp.asarray(table.astype(np.float32)[where.reshape(ids.shape)])
 
-    def _solve(
+    def solve(
         self, rows: np.ndarray, matrix: np.ndarray, solvers: dict[rounding.Scheme, Solver]
     ) -> tuple[qwix.QArray, np.ndarray]:
         """The quantized matrix, and its values. Layers with the same inputs share `solvers`."""
-        assert self._planned
+        assert self.planned
         if not (np.isfinite(matrix).all() and np.isfinite(rows).all()):
-            raise CheckpointError(f"{self._planned.name} or its inputs hold NaN or infinite values.")
-        scheme = self._planned.scheme
+            raise CheckpointError(f"{self.planned.name} or its inputs hold NaN or infinite values.")
+        scheme = self.planned.scheme
         if scheme not in solvers:
             solvers[scheme] = Solver(rows.T @ rows, scheme)
         codes = solvers[scheme](matrix)

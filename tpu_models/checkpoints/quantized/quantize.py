@@ -61,7 +61,8 @@ def adopt(
     exact: bool = False,
 ) -> dict[str, Weight]:
     """Make the model ready for weights that are quantized already. `exact` drops the format's activations."""
-    result, layers = dict(weights), matrices(model)
+    result = dict(weights)
+    layers = matrices(model)
     for name, weight in weights.items():
         if not isinstance(weight, QuantizedTensor):
             continue
@@ -92,12 +93,14 @@ def adopt(
 def apply(model: Any, weights: Weights, recipe: recipes.Source) -> dict[str, Weight]:
     """Quantize by a recipe, lazily, and leave a report in `model.quantization`."""
     recipe = recipes.resolve(recipe)
-    layers, result = matrices(model), dict(weights)
+    layers = matrices(model)
+    result = dict(weights)
     matches = []
     regrouped: dict[tuple[int, int, int], list[str]] = {}
     for rule, paths in zip(recipe.rules, _assign(model, recipe), strict=True):
         for path in paths if rule.weight_qtype else ():
-            layer, name = layers[path], f"{path}.weight"
+            layer = layers[path]
+            name = f"{path}.weight"
             inputs = weights[name].shape[layer.input_axis]
             scheme = rule.scheme(inputs, recipe.scale_dtype)
             if scheme.group != rule.group(inputs):
@@ -173,7 +176,8 @@ def _assign(model: nnx.Module, recipe: recipes.Recipe) -> list[list[str]]:
         for path, module in modules.items()
         if isinstance(module, Matrix)
     }
-    left, result = dict(ops), []
+    left = dict(ops)
+    result = []
     for number, rule in enumerate(recipe.rules, 1):
         paths = _sparing_towers(model, rule, ops, [path for path in left if rule.matches(path, left[path])])
         for path in paths:

@@ -34,8 +34,8 @@ class Tiling:
     """The inputs that a matmul takes in one turn of its loop."""
 
 
-def side(size: int, most: int = 2**30) -> int:
-    return min(most, max(NARROWEST, pl.next_power_of_2(size)))
+def side(size: int, maximum: int = 2**30) -> int:
+    return min(maximum, max(NARROWEST, pl.next_power_of_2(size)))
 
 
 def ragged_tiles(sizes: jax.Array, rows: int, height: int) -> jax.Array:

@@ -39,7 +39,7 @@ class GpuPacked(Packed):
         rows = x.reshape(-1, x.shape[-1])
         if any(weight.activations != first.activations for weight in weights):
             return [cls.matmuls(x, [weight])[0] for weight in weights]
-        rows = first._rounded(rows)
+        rows = first.rounded(rows)
         matrices = [weight.matrix for weight in weights]
         if len(rows) > _FEW_ROWS and all(matrix.scale is None for matrix in matrices):
             results = [einsum("ri,oi->ro", rows, matrix.data) for matrix in matrices]
@@ -48,7 +48,7 @@ class GpuPacked(Packed):
         return [result.reshape(*x.shape[:-1], -1) for result in results]
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        return matmuls(self._rounded(x), [self.matrix], sizes, self.interpret)[0]
+        return matmuls(self.rounded(x), [self.matrix], sizes, self.interpret)[0]
 
     def rows(self, ids: jax.Array) -> jax.Array:
         taken = jax.tree.map(lambda part: part[ids.ravel()], self.matrix)
@@ -56,5 +56,5 @@ class GpuPacked(Packed):
         weight = values if taken.scale is None else qwix.QArray(values, taken.scale, taken.zero_point)
         return dequantize(weight).reshape(*ids.shape, -1)
 
-    def _rounded(self, x: jax.Array) -> jax.Array:
+    def rounded(self, x: jax.Array) -> jax.Array:
         return round_activations(x, self.activations) if self.activations else x

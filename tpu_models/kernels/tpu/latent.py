@@ -103,7 +103,7 @@ def _kernel(
             by_head, rotary, *new, pages, lengths, table, starts, distribution, cfgs=config
         )
         planned = schedule.generate_mla_metadata(starts, lengths, table, distribution, cfgs=config)
-        rows, pages = kernel._mla_ragged_paged_attention_kernel(
+        rows, pages = kernel._mla_ragged_paged_attention_kernel(  # noqa: SLF001
             starts, lengths, planned, rows, rotary, *columns, pages, cfgs=config
         )
     return rows, pages

@@ -82,9 +82,9 @@ class Tiled(Packed):
     @classmethod
     def matmuls(cls, x: jax.Array, weights: Sequence["Tiled"]) -> list[jax.Array]:
         rows = x.reshape(-1, x.shape[-1])
-        return [each._matmul(rows)[:, : each.outputs].reshape(*x.shape[:-1], -1) for each in weights]
+        return [each.local_matmul(rows)[:, : each.outputs].reshape(*x.shape[:-1], -1) for each in weights]
 
-    def _matmul(self, x: jax.Array) -> jax.Array:
+    def local_matmul(self, x: jax.Array) -> jax.Array:
         x = readable(round_activations(x, self.activations) if self.activations else x)
         parts = jax.tree.leaves(self.parts)
         if (mesh := sharding.mesh_under(parts[0])) is None:

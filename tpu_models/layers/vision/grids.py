@@ -34,14 +34,17 @@ def locate(grids_G3: Any, index: Any) -> Cells:
     sizes = grids_G3.prod(axis=1)
     ends = sizes.cumsum()
     grid = (index[..., None] >= ends[:-1]).sum(axis=-1)
-    own, height, width = index - (ends - sizes)[grid], grids_G3[grid, 1], grids_G3[grid, 2]
+    own = index - (ends - sizes)[grid]
+    height = grids_G3[grid, 1]
+    width = grids_G3[grid, 2]
     return Cells(grid, own // (height * width), own // width % height, own % width, index == ends[grid] - 1)
 
 
 def rotary_positions(live_BT: Any, runs: Sequence[Run]) -> Any:
     """`[B, T, 3]`. Text counts up on all axes. A grid spreads over them, and text resumes past its end."""
     xp = live_BT.__array_namespace__()
-    steps, offsets = live_BT.astype("int32"), xp.zeros((*live_BT.shape, 3), "int32")
+    steps = live_BT.astype("int32")
+    offsets = xp.zeros((*live_BT.shape, 3), "int32")
     for tokens, grids, intervals in runs:
         cells = locate(grids, tokens.cumsum().reshape(tokens.shape) - 1)
         if intervals is None:

@@ -110,9 +110,11 @@ def segment_attention(
     """
     count, heads, size = q_PNH.shape
     tile = min(_QUERY_TILE, longest, count)
-    span, extra = min(count, tile + 2 * longest), -count % tile
+    span = min(count, tile + 2 * longest)
+    extra = -count % tile
     q_INTH = jnp.pad(q_PNH, ((0, extra), (0, 0), (0, 0))).reshape(-1, tile, heads, size).swapaxes(1, 2)
-    k_NPH, v_NPH = k_PNH.swapaxes(0, 1), v_PNH.swapaxes(0, 1)
+    k_NPH = k_PNH.swapaxes(0, 1)
+    v_NPH = v_PNH.swapaxes(0, 1)
 
     def attend(query: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         q_NTH, own_T, start = query

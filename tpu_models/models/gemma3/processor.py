@@ -38,7 +38,7 @@ class SquareProcessor(Processor):
         self._end = images.eoi_token_index
         self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 
-    def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:
+    def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
         self.require_one_step(self._rows)
         pixels = self._settings(options).resize(read_image(source), self._tile, self._tile)
         return Item(kind, [pixels[None]], self._rows, (1, 1))
@@ -68,7 +68,7 @@ class SquareProcessor(Processor):
     def inputs(self, kind: str, piece: np.ndarray) -> tuple[np.ndarray, ...]:
         return (self._settings({}).normalize(piece).transpose(0, 3, 1, 2),)
 
-    def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
+    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
         yield (np.zeros((1, 3, self._tile, self._tile), np.float32),)
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:

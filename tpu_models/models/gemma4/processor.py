@@ -17,7 +17,7 @@ from tpu_models.media.processor import (
     PixelSettings,
     Processor,
     read_settings,
-    require_room,
+    require_fit,
     stored_settings,
 )
 from tpu_models.models.gemma4.config import Gemma4Config
@@ -43,13 +43,13 @@ class BudgetProcessor(Processor):
         self._tower = config.vision
         self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 
-    def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:
+    def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
         settings = self._settings(options)
         image = read_image(source)
         side = self._tower.pooling_kernel_size
         cell = side * self._tower.patch_size
         down, across = grid = _grid(image.height, image.width, cell, int(settings.max_soft_tokens))
-        require_room(down * across, room, "`max_soft_tokens`")
+        require_fit(down * across, max_tokens, "`max_soft_tokens`")
         self.require_one_step(down * across)
         if max(grid) * side > self._tower.position_embedding_size:
             raise InputError("It has more patches on a side than the tower has positions.")
@@ -73,7 +73,7 @@ class BudgetProcessor(Processor):
         places[0, :count] = np.indices(grid.shape[:2])[::-1].reshape(2, -1).T
         return patches, places
 
-    def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
+    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
         largest = self._settings(self.options).max_soft_tokens
         return (self._blank(budget) for budget in _BUDGETS if budget <= largest)
 

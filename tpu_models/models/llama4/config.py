@@ -39,7 +39,8 @@ class TowerConfig:
             f"{name}_token_index": outer.get(f"{name}_token_id", outer.get(f"{name}_token_index"))
             for name in ("boi", "eoi", "image")
         }
-        config, require = read(cls, {**values, **tokens}, rope=read_axial_rope(values)), DecoderConfig.require
+        config = read(cls, {**values, **tokens}, rope=read_axial_rope(values))
+        require = DecoderConfig.require
         require(
             config.hidden_size % (4 * config.num_attention_heads) == 0,
             "the tower's heads must be a multiple of 4 wide",

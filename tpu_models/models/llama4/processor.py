@@ -19,7 +19,7 @@ from tpu_models.media.processor import (
     Processor,
     Vocabulary,
     read_settings,
-    require_room,
+    require_fit,
     stored_settings,
 )
 from tpu_models.models.llama4.config import TowerConfig
@@ -38,14 +38,19 @@ class Settings(PixelSettings):
 
 class TileProcessor(Processor):
     def __init__(self, tower: TowerConfig, folder: Path | None, vocabulary: Vocabulary) -> None:
-        self._tower, self._vocabulary, self.tokens = tower, vocabulary, {"image": tower.image_token_index}
+        self._tower = tower
+        self._vocabulary = vocabulary
+        self.tokens = {"image": tower.image_token_index}
         self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 
-    def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:
-        settings, image, tile = self._settings(options), read_image(source), self._tower.image_size
-        size, rows = (image.height, image.width), (self._tower.side // self._tower.shuffle) ** 2
+    def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
+        settings = self._settings(options)
+        image = read_image(source)
+        tile = self._tower.image_size
+        size = (image.height, image.width)
+        rows = (self._tower.side // self._tower.shuffle) ** 2
         down, across = grid = best_canvas(*size, tile, settings)
-        require_room(rows * (down * across + (grid != (1, 1))), room, "`max_patches`")
+        require_fit(rows * (down * across + (grid != (1, 1))), max_tokens, "`max_patches`")
         height, width = size_on_canvas(*size, grid, tile, settings)
         canvas = np.zeros((down * tile, across * tile, 3), np.uint8)
         canvas[:height, :width] = settings.resize(image, height, width)
@@ -62,7 +67,9 @@ class TileProcessor(Processor):
         found = [token for token in map(self._vocabulary, names) if token is not None]
         if len(found) < len(names):
             raise InputError(f"Laying out an image needs a tokenizer with {', '.join(names)}.")
-        (overview, beside, below), (down, across), tower = found, item.grid, self._tower
+        overview, beside, below = found
+        down, across = item.grid
+        tower = self._tower
         tile = [tower.image_token_index] * item.rows
         canvas = ([*tile, beside] * (across - 1) + [*tile, below]) * down if item.pieces[1:] else []
         return [tower.boi_token_index, *canvas, overview, *tile, tower.eoi_token_index]
@@ -71,11 +78,12 @@ class TileProcessor(Processor):
         # The model was trained on pixels that were normalized in bfloat16.
         return (self._settings({}).normalize(piece, ml_dtypes.bfloat16).transpose(0, 3, 1, 2),)
 
-    def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
+    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
         yield (np.zeros((1, 3, self._tower.image_size, self._tower.image_size), np.float32),)
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
-        stored, tile = self._stored(), self._tower.image_size
+        stored = self._stored()
+        tile = self._tower.image_size
         if stored.get("size") not in (None, tile, {"height": tile, "width": tile}):
             raise ConfigError(
                 f"The preprocessor's `size` is {stored['size']!r}, and the model's tiles are {tile}."
@@ -85,8 +93,8 @@ class TileProcessor(Processor):
 
 def best_canvas(height: int, width: int, tile: int, settings: Settings) -> tuple[int, int]:
     """Tiles down and across: the fewest that enlarge the image least or, failing that, shrink it least."""
-    most = settings.max_patches
-    grids = [(down, across) for down in range(1, most + 1) for across in range(1, most // down + 1)]
+    max_tiles = settings.max_patches
+    grids = [(down, across) for down in range(1, max_tiles + 1) for across in range(1, max_tiles // down + 1)]
     scales = {grid: min(grid[0] * tile / height, grid[1] * tile / width) for grid in grids}
     holding = [scale for scale in scales.values() if scale >= 1]
     best = min(holding) if holding and not settings.resize_to_max_canvas else max(scales.values())

@@ -93,7 +93,8 @@ class Llama4Attention(Attention):
 
     def __init__(self, config: Llama4Config, init: Init, index: int) -> None:
         super().__init__(config, init, reach=config.reach(index))
-        self.config, self.uses_rope = config, config.uses_rope(index)
+        self.config = config
+        self.uses_rope = config.uses_rope(index)
 
     def position(self, q: jax.Array, k: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         config = self.config

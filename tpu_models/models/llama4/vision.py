@@ -38,7 +38,9 @@ class TowerBlock(nnx.Module):
 
 class Tower(nnx.Module):
     def __init__(self, config: TowerConfig, init: Init) -> None:
-        self.config, width, wide = config, config.hidden_size, config.vision_output_dim
+        self.config = config
+        width = config.hidden_size
+        wide = config.vision_output_dim
         pixels = config.num_channels * config.patch_size**2
         self.patch_embedding: Any = Holder(linear=Linear(init, (None, pixels), ("embed", width)))
         self.class_embedding = init((width,), Spec(("embed",)))
@@ -51,7 +53,9 @@ class Tower(nnx.Module):
         )
 
     def __call__(self, tiles_BCHW: jax.Array, remat: bool = False) -> jax.Array:
-        config, side, shuffle = self.config, self.config.side, self.config.shuffle
+        config = self.config
+        side = self.config.side
+        shuffle = self.config.shuffle
         x = self.patch_embedding.linear(
             rearrange(tiles_BCHW, "b c (y i) (x j) -> b (y x) (c i j)", y=side, x=side)
         )

@@ -28,7 +28,8 @@ class PatchConfig:
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
-        config, require = read(cls, values, rope=read_axial_rope(values)), DecoderConfig.require
+        config = read(cls, values, rope=read_axial_rope(values))
+        require = DecoderConfig.require
         require(
             config.hidden_size % (4 * config.num_heads) == 0, "the tower's heads must be a multiple of 4 wide"
         )

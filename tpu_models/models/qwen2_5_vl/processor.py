@@ -18,7 +18,7 @@ from tpu_models.media.processor import (
     PixelSettings,
     Processor,
     read_settings,
-    require_room,
+    require_fit,
     stored_settings,
 )
 from tpu_models.media.sources import is_file
@@ -63,18 +63,21 @@ class PatchProcessor(Processor):
     }
 
     def __init__(self, tower: Any, tokens: Mapping[str, int], folder: Path | None) -> None:
-        self._tower, self.tokens = tower, tokens
+        self._tower = tower
+        self.tokens = tokens
         self._cell = tower.patch_size * tower.spatial_merge_size
         self._stored = functools.cache(functools.partial(stored_settings, folder))
 
-    def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:
-        settings, step, cell = self._settings(kind, options), self._tower.temporal_patch_size, self._cell
+    def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
+        settings = self._settings(kind, options)
+        step = self._tower.temporal_patch_size
+        cell = self._cell
         if kind == "image":
             image = read_image(source)
             height, width = fitted_size(
                 image.height, image.width, cell, settings.min_pixels, settings.max_pixels
             )
-            require_room(rows := height * width // cell**2, room, "`max_pixels`")
+            require_fit(rows := height * width // cell**2, max_tokens, "`max_pixels`")
             return Item(
                 kind, [settings.resize(image, height, width)[None]], rows, (1, height // cell, width // cell)
             )
@@ -85,7 +88,7 @@ class PatchProcessor(Processor):
                 if not frames:  # The first frame sets the size.
                     height, width = self._frame_size(frame.height, frame.width, len(indices), settings)
                     rows = height * width // cell**2
-                    require_room(rows * -(-len(indices) // step), room, "`max_pixels` or `fps`")
+                    require_fit(rows * -(-len(indices) // step), max_tokens, "`max_pixels` or `fps`")
                 frames.append(settings.resize(frame, height, width))
         if len(frames) < len(indices):
             raise InputError("The video is damaged: some of its frames cannot be decoded.")
@@ -104,20 +107,22 @@ class PatchProcessor(Processor):
 
     def patches(self, kind: str, piece: np.ndarray) -> np.ndarray:
         """transformers' `pixel_values` for one piece. An image fills every frame of its step."""
-        tower, pixels = self._tower, self._settings(kind, {}).normalize(piece)
+        tower = self._tower
+        pixels = self._settings(kind, {}).normalize(piece)
         sizes = dict.fromkeys("ij", tower.spatial_merge_size) | dict.fromkeys("pq", tower.patch_size)
         frames = np.broadcast_to(pixels, (tower.temporal_patch_size, *piece.shape[1:]))
         return rearrange(frames, "t (y i p) (x j q) c -> (y x i j) (c t p q)", **sizes)
 
     def inputs(self, kind: str, piece: np.ndarray) -> tuple[np.ndarray, ...]:
         height, width = (size // self._cell for size in piece.shape[1:3])
-        padded, patches = self._blank(_bucket(height * width)), self.patches(kind, piece)
+        padded = self._blank(_bucket(height * width))
+        patches = self.patches(kind, piece)
         padded[: len(patches)] = patches
         return padded, np.array([[1, height, width]], np.int32)
 
-    def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
+    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
         pixels = max(self._settings(kind, self.options).max_pixels for kind in self.tokens)
-        max_tokens = min(room, pixels // self._cell**2)
+        max_tokens = min(max_tokens, pixels // self._cell**2)
         for tokens in sorted({_bucket(max(1, max_tokens >> shift)) for shift in range(32)}):
             yield self._blank(tokens), np.ones((1, 3), np.int32)
 
@@ -159,7 +164,8 @@ class PatchProcessor(Processor):
         return np.zeros((tokens * self._tower.spatial_merge_size**2, self._tower.patch_width), np.float32)
 
     def _settings(self, kind: str, options: Mapping[str, Any]) -> Settings:
-        stored, tower = self._stored(kind), self._tower
+        stored = self._stored(kind)
+        tower = self._tower
         sizes = {"patch_size": tower.patch_size, "merge_size": tower.spatial_merge_size}
         for name, size in (sizes | {"temporal_patch_size": tower.temporal_patch_size}).items():
             if stored.get(name) not in (None, size):

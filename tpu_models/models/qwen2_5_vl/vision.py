@@ -30,7 +30,8 @@ class PatchEmbed(nnx.Module):
 
 class TowerAttention(SegmentAttention):
     def __init__(self, config: PatchConfig, init: Init) -> None:
-        width, self.heads = config.hidden_size, config.num_heads
+        width = config.hidden_size
+        self.heads = config.num_heads
         self.qkv = Linear(init, ("embed", width), ("heads", 3 * width), bias=True)
         self.proj = Linear(init, ("heads", width), ("embed", width), bias=True)
 
@@ -42,9 +43,11 @@ class TowerAttention(SegmentAttention):
 
 class GatedTowerMLP(nnx.Module):
     def __init__(self, config: TowerConfig, init: Init) -> None:
-        outer, inner = ("embed", config.hidden_size), ("mlp", config.intermediate_size)
+        outer = ("embed", config.hidden_size)
+        inner = ("mlp", config.intermediate_size)
         self.gate_proj, self.up_proj = (Linear(init, outer, inner, bias=True) for _ in range(2))
-        self.down_proj, self.activation = Linear(init, inner, outer, bias=True), config.hidden_act
+        self.down_proj = Linear(init, inner, outer, bias=True)
+        self.activation = config.hidden_act
 
     def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
         gate, up = project(x, self.gate_proj, self.up_proj)
@@ -94,9 +97,11 @@ class Tower(nnx.Module):
     ) -> jax.Array:
         """One row for each token. The grids count tokens and may be traced; patches past them are padding."""
         config = self.config
-        side, unit = config.spatial_merge_size, config.spatial_merge_size**2
+        side = config.spatial_merge_size
+        unit = config.spatial_merge_size**2
         index = jnp.arange(len(patches) // unit)
-        cells, live = locate(grids_G3, index), index < grids_G3.prod(axis=1).sum()
+        cells = locate(grids_G3, index)
+        live = index < grids_G3.prod(axis=1).sum()
         # A frame or a window goes by the number of its first token. Sorting by that joins its tokens.
         width = grids_G3[cells.grid, 2]
         frame = index - cells.row * width - cells.column

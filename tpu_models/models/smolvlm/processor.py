@@ -16,7 +16,7 @@ from tpu_models.media.processor import (
     PixelSettings,
     Processor,
     read_settings,
-    require_room,
+    require_fit,
     stored_settings,
 )
 from weight_mapping.errors import ConfigError
@@ -41,13 +41,13 @@ class SplitProcessor(Processor):
         self._rows = rows
         self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 
-    def read(self, kind: str, source: Any, options: Mapping[str, Any], room: int) -> Item:
+    def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
         settings = self._settings(options)
         tile = self._tile
         image = read_image(source)
         height, width = _with_longest_edge(image.height, image.width, settings.longest_edge)
         down, across = grid = _tiles(height, width, tile) if settings.do_image_splitting else (1, 1)
-        require_room(self._rows * (down * across + (grid != (1, 1))), room, "`size`")
+        require_fit(self._rows * (down * across + (grid != (1, 1))), max_tokens, "`size`")
         # Each resizing blurs a little, so the model must get the same three steps that it was trained on.
         image = image.resize((width, height), settings.resample)
         image = image.resize((across * tile, down * tile), settings.resample)
@@ -71,7 +71,7 @@ class SplitProcessor(Processor):
     def inputs(self, kind: str, piece: np.ndarray) -> tuple[np.ndarray, ...]:
         return (self._settings({}).normalize(piece).transpose(0, 3, 1, 2),)
 
-    def shapes(self, room: int) -> Iterator[tuple[np.ndarray, ...]]:
+    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
         yield (np.zeros((1, 3, self._tile, self._tile), np.float32),)
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:

@@ -50,7 +50,8 @@ class Example:
         return self._read("tokens")[self._read("prompt_length")[0] :]
 
     def rows(self) -> Rows:
-        tokens, states = self._read("tokens"), self._read("states")
+        tokens = self._read("tokens")
+        states = self._read("states")
         offset = np.arange(len(states) - 1, dtype=np.int32)
         position = offset + len(tokens) - 1 - len(states)
         taps = states[:-1, 1:-1].reshape(len(offset), -1)
@@ -78,7 +79,8 @@ class Batches:
     """Endless shuffled batches `[B, T]`, in which a line's last example is cut. `taken` resumes them."""
 
     def __init__(self, examples: Sequence[Example], tokens: int, taken: int = 0) -> None:
-        self.examples, self.taken = examples, taken
+        self.examples = examples
+        self.taken = taken
         self.length = max(min(512, tokens), *map(len, examples))
         self.lines = max(tokens // self.length, 1)
 

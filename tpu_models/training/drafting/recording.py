@@ -73,7 +73,8 @@ def tables(target: CausalLM, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     embedded = jax.jit(lambda model, ids: model.embed(ids))(target, ids)
     if target.lm_head is None:
         return np.asarray(embedded, np.float32), np.asarray(embedded, np.float32) / target.embed_tokens.scale
-    columns, width = jax.jit(lambda model, x, ids: model.logits(x)[:, ids]), embedded.shape[-1]
+    columns = jax.jit(lambda model, x, ids: model.logits(x)[:, ids])
+    width = embedded.shape[-1]
     units = np.eye(width, dtype=embedded.dtype)
     head = np.concatenate(
         [columns(target, units[start : start + 256], ids) for start in range(0, width, 256)]

@@ -21,7 +21,8 @@ from tpu_models.training.drafting.training import Acceptance, State
 from weight_mapping.errors import ConfigError, Error, InputError
 
 _SAMPLE_ROWS = 20_000
-_REPORT_SECONDS, _SAVE_SECONDS = 30, 300
+_REPORT_SECONDS = 30
+_SAVE_SECONDS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,8 @@ class Run:
         self, open_llm: Callable[[], LLM], prompts: Sequence[Any], held_out: Sequence[Any]
     ) -> Acceptance:
         with self.folder.held():
-            llm, plan = open_llm(), self.plan
+            llm = open_llm()
+            plan = self.plan
             verifier = {key: self.target[key] for key in ("name_or_path", "architectures")}
             model = recording.target_of(llm)
             values = draft_config(model, verifier, plan.draft_vocab_size, plan.intermediate_size)
@@ -138,7 +140,9 @@ class Run:
         save: Callable[[State, np.ndarray], Acceptance],
     ) -> tuple[State, np.ndarray]:
         """`counters` are the steps done, the examples taken and the seconds spent."""
-        plan, step, positions = self.plan, int(counters[0]), sum(map(len, examples))
+        plan = self.plan
+        step = int(counters[0])
+        positions = sum(map(len, examples))
         batches = Batches(examples, plan.batch_tokens, int(counters[1]))
         epochs = max(3 * positions // (batches.lines * batches.length), 1)
         steps = plan.steps or (math.inf if plan.minutes else epochs)

@@ -13,7 +13,8 @@ from tpu_models.training.drafting.examples import Rows
 
 Parameters = dict[str, Any]
 
-_ATTENTION, _MLP = "layers.0.self_attn.{}_proj.weight", "layers.0.mlp.{}_proj.weight"
+_ATTENTION = "layers.0.self_attn.{}_proj.weight"
+_MLP = "layers.0.mlp.{}_proj.weight"
 
 
 class Basis(NamedTuple):
@@ -33,7 +34,8 @@ class Basis(NamedTuple):
 
 def assemble(config: Eagle3Config, parameters: Parameters, basis: Basis) -> Eagle3:
     """The draft that these parameters stand for."""
-    width, weights = config.hidden_size, dict(parameters)
+    width = config.hidden_size
+    weights = dict(parameters)
     by_tap = weights["fc.weight"].reshape(width, -1, width)
     weights["fc.weight"] = jnp.concatenate([by_tap[:, n] @ each for n, each in enumerate(basis.taps)], axis=1)
     for name in map(_ATTENTION.format, "qkv"):
@@ -65,10 +67,13 @@ def start(
     tables: tuple[np.ndarray, np.ndarray],
 ) -> tuple[Parameters, Basis]:
     """From some recorded rows, and the target's embedding and head rows for `ids`."""
-    width, eps = config.hidden_size, config.rms_norm_eps
+    width = config.hidden_size
+    eps = config.rms_norm_eps
     weight = np.float32(np.sqrt(counts + 1) / np.sqrt(counts + 1).mean())[:, None]  # type: ignore[index]
-    tokens, teacher = _unit(tables[0], eps), tables[1] - (weight * tables[1]).mean(0)
-    to_token, to_head = _whitening(tokens * weight**0.5), _whitening(teacher * weight**0.5)
+    tokens = _unit(tables[0], eps)
+    teacher = tables[1] - (weight * tables[1]).mean(0)
+    to_token = _whitening(tokens * weight**0.5)
+    to_head = _whitening(teacher * weight**0.5)
 
     # The first token's states are enormous, and it is never an answer.
     rows = np.flatnonzero(sample.answer & (sample.offset > 0))
@@ -98,7 +103,9 @@ def _circuits(
     given token among earlier states, which `before` maps to their tokens, and vote for what followed it,
     through `naming`.
     """
-    rng, width, size = np.random.default_rng(0), config.hidden_size, config.head_size
+    rng = np.random.default_rng(0)
+    width = config.hidden_size
+    size = config.head_size
     copying = config.num_attention_heads // 3
     direct = config.num_attention_heads - copying
     # The numbers of a head that RoPE barely turns.
@@ -114,11 +121,14 @@ def _circuits(
         return inputs[kept], outputs[:, kept] * (gain * strengths[kept] + floor)
 
     outputs, strengths, inputs = np.linalg.svd(from_state, full_matrices=False)
-    fc, spare, code = (outputs * (strengths + 0.25)) @ inputs, outputs[:, -len(slow) :], noise(len(slow))
+    fc = (outputs * (strengths + 0.25)) @ inputs
+    spare = outputs[:, -len(slow) :]
+    code = noise(len(slow))
     fc += spare @ (0.7 * code @ before - spare.T @ fc)
     own = np.concatenate([1.2 * noise(direct * size), 0.7 * noise(direct * size)], axis=1)
     seeks, offers = np.zeros((2, size, 2 * width))
-    seeks[slow, :width], offers[slow, width:] = 1.3 * code, 1.8 * spare.T
+    seeks[slow, :width] = 1.3 * code
+    offers[slow, width:] = 1.8 * spare.T
     values, outs = zip(channel(from_token, direct, 1, 0.25), channel(naming, copying, 0, 0.15), strict=True)
     parameters = {
         "fc.weight": fc,

@@ -49,7 +49,8 @@ class State(NamedTuple):
         def under(prefix: str) -> dict[str, Any]:
             return {name.removeprefix(prefix): x for name, x in flat.items() if name.startswith(prefix)}
 
-        parameters, moments = under("parameters."), under("moments.")
+        parameters = under("parameters.")
+        moments = under("moments.")
         structure = jax.tree.structure(jax.eval_shape(_OPTIMIZER.init, parameters))
         leaves = [moments[str(n)] for n in range(len(moments))]
         return cls(parameters, jax.tree.unflatten(structure, leaves), Basis(**under("basis.")))
@@ -88,7 +89,8 @@ class Acceptance:
     """Tokens per verification, with so many drafts."""
 
     def __str__(self) -> str:
-        rates, tokens = " ".join(f"{x:.0%}" for x in self.rates), " ".join(f"{x:.2f}" for x in self.tokens)
+        rates = " ".join(f"{x:.0%}" for x in self.rates)
+        tokens = " ".join(f"{x:.2f}" for x in self.tokens)
         return f"with 1 to {len(self.rates)} drafts, acceptance {rates}, tokens per verification {tokens}"
 
 
@@ -96,7 +98,8 @@ _hits = jax.jit(unrolling.hits, static_argnames="depth")
 
 
 def measure(draft: Eagle3, examples: Sequence[Example]) -> Acceptance:
-    length, answers = max(map(len, examples)), []
+    length = max(map(len, examples))
+    answers = []
     for example in examples:
         rows = joined([example.rows()], length)
         hits = _hits(draft, Rows(*(column[None] for column in rows)), MEASURED_DEPTH)
@@ -107,7 +110,8 @@ def measure(draft: Eagle3, examples: Sequence[Example]) -> Acceptance:
         for step in range(MEASURED_DEPTH):
             tried[step] += alive.sum()
             alive = alive & hit[step, step:]
-            right[step], alive = right[step] + alive.sum(), alive[:-1]
+            right[step] = right[step] + alive.sum()
+            alive = alive[:-1]
     depths = range(1, MEASURED_DEPTH + 1)
     tokens = [unrolling.tokens_per_verification(answers, depth) for depth in depths]
     return Acceptance((right / np.maximum(tried, 1)).tolist(), tokens)

@@ -41,7 +41,9 @@ class UnrolledPass(Pass):
         sinks_N: jax.Array | None = None,
     ) -> jax.Array:
         assert v_TKV is not None
-        q, depth, index = q_TNH.swapaxes(1, 2) * scale, len(self.steps), jnp.arange(q_TNH.shape[1])
+        q = q_TNH.swapaxes(1, 2) * scale
+        depth = len(self.steps)
+        index = jnp.arange(q_TNH.shape[1])
         k, v = (jnp.repeat(x.swapaxes(1, 2), q.shape[1] // x.shape[2], axis=1) for x in (k_TKH, v_TKV))
         self.steps.append((k, v))
         (keys, values), *later = self.steps
@@ -52,14 +54,16 @@ class UnrolledPass(Pass):
         own = [(q * key).sum(-1, keepdims=True) for key, _ in chain]
         # One softmax over both, without the copy that joining them would take.
         top = jax.lax.stop_gradient(jnp.stack([scores.max(-1, keepdims=True), *own]).max(0))
-        weights, own = jnp.exp(scores - top), [jnp.exp(score - top) for score in own]
+        weights = jnp.exp(scores - top)
+        own = [jnp.exp(score - top) for score in own]
         total = weights @ values + sum(weight * value for weight, (_, value) in zip(own, chain, strict=True))
         return (total / (weights.sum(-1, keepdims=True) + sum(own))).swapaxes(1, 2)
 
 
 def unroll(draft: Eagle3, rows: Rows, depth: int) -> Iterator[jax.Array]:
     """Each step's logits `[B, T, draft vocabulary]`, given the right tokens. A row predicts its label."""
-    pass_, hidden = UnrolledPass(rows.position, rows.offset), draft.fuse(rows.taps.astype(jnp.float32))
+    pass_ = UnrolledPass(rows.position, rows.offset)
+    hidden = draft.fuse(rows.taps.astype(jnp.float32))
     for _ in range(depth):
         state, hidden = draft.step(rows.embedded.astype(jnp.float32), hidden, pass_)
         yield draft.logits(state)

@@ -25,8 +25,12 @@ VERSION_KEY = "tpu_models_format"
 VERSIONS = (1, 2)
 """The first holds plain adapters of linear layers, and the second anything more."""
 
-A, B, BIAS, MAGNITUDE = "lora_A.weight", "lora_B.weight", "lora_B.bias", "lora_magnitude_vector"
-EMBEDDING_A, EMBEDDING_B = "lora_embedding_A", "lora_embedding_B"
+A = "lora_A.weight"
+B = "lora_B.weight"
+BIAS = "lora_B.bias"
+MAGNITUDE = "lora_magnitude_vector"
+EMBEDDING_A = "lora_embedding_A"
+EMBEDDING_B = "lora_embedding_B"
 _PART = re.compile(rf"(.+)\.({'|'.join(map(re.escape, (A, B, BIAS, MAGNITUDE, EMBEDDING_A, EMBEDDING_B)))})")
 _TOKENS = ".token_adapter.trainable_tokens_delta"
 _WRAPPER = re.compile(r"\.(token_adapter|base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
