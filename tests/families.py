@@ -78,6 +78,21 @@ GEMMA4_MOE = GEMMA4 | {
 }
 LONGROPE = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5], "long_factor": [1.2, 2.0, 3.5, 5.0, 7.0, 9.0]}
 PHI3 = {"partial_rotary_factor": 0.75, "rope_parameters": LONGROPE | {"rope_type": "longrope"}}
+DELTA = {
+    "head_dim": 32,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
 
 # fmt: off
 FAMILIES = {
@@ -104,6 +119,9 @@ FAMILIES |= {
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "phi3": ("phi3", PHI3 | {"original_max_position_embeddings": 64, "sliding_window": 22}),
     "glm4-moe": ("glm4_moe", ROUTING | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5}),
+    "qwen3.5": ("qwen3_5_text", DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA | SHARED_EXPERT | {"linear_conv_kernel_dim": 3}),
+    "qwen3-next": ("qwen3_next", DELTA | SHARED_EXPERT | {"mlp_only_layers": [0], "norm_topk_prob": False}),
 }
 # fmt: on
 
@@ -128,6 +146,14 @@ def randomized(model):
             tensor.normal_(std=1.0 if name.endswith("sinks") else 0.12)
         if name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
             tensor *= 0.25  # Nothing else scales its scores, and one ulp of input would move logits by 1e-4.
+        if name.endswith("A_log"):
+            tensor.uniform_(-6, 1)  # Heads that all forget within a few tokens would hide a lost state.
+        elif ".linear_attn.conv1d" in name:
+            tensor *= 4
+        elif re.search(r"(?<!linear_attn\.)norm\.weight$", name) and hasattr(
+            model.config, "linear_key_head_dim"
+        ):
+            tensor -= 1  # These norms add one.
     return model
 
 

@@ -1,5 +1,6 @@
-"""What an attention layer stores for each token, and how far back it looks. Needs no JAX."""
+"""What a layer remembers: keys and values within some reach, or a state. Needs no JAX."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,3 +92,33 @@ class CacheSpec:
             if value is not None and value is not False
         )
         return f"CacheSpec({', '.join(given)})"
+
+
+@dataclass(frozen=True)
+class StateSpec(ABC):
+    """A recurrence of independent heads. A subclass gives the rule for one head and one chunk of tokens.
+
+    Its weights are any pytree of arrays `[heads, ...]`, and its inputs one of `[..., T, heads, ...]`.
+    """
+
+    heads: int
+
+    @property
+    @abstractmethod
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the float32 arrays that a head carries from token to token. They start as zeros."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """Of a head's result for one token."""
+
+    @abstractmethod
+    def advance(self, weights: Any, state: Any, inputs: Any, offsets_C: Any, count: Any) -> tuple[Any, Any]:
+        """The float32 results `[C, width]` of C tokens, and the state after the first `count` of them.
+
+        `offsets_C` says how far into its sequence each token lies. At zero, all before it is forgotten.
+        """
+
+
+LayerSpec = CacheSpec | StateSpec

@@ -23,7 +23,7 @@ SMALL = {
     "max_num_batched_tokens": 12,
 }
 
-NEWER = ("gemma4", "gemma3", "smollm3", "gpt2", "ministral3", "mixtral", "phi3", "glm4-moe")
+NEWER = ("gemma4", "gemma3", "smollm3", "gpt2", "ministral3", "mixtral", "phi3", "glm4-moe", "qwen3.5")
 
 forward = jax.jit(lambda model, tokens, **inputs: model(tokens, **inputs))
 

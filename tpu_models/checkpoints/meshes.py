@@ -9,6 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from tpu_models import sharding
+from tpu_models.cache import StateSpec
 from tpu_models.checkpoints.variables import variables
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.moe import Experts
@@ -32,7 +33,8 @@ def choose_sizes(model: CausalLM, devices: int, memory: float) -> dict[str, int]
 
     Beyond that it would repeat the cache. The other devices serve other sequences, and share the experts.
     """
-    least = math.gcd(devices, *(spec.stores.heads for spec in model.cache_specs))
+    heads = (spec.heads if isinstance(spec, StateSpec) else spec.stores.heads for spec in model.cache_specs)
+    least = math.gcd(devices, *heads)
     counts = [module.count for _, module in nnx.iter_modules(model) if isinstance(module, Experts)]
 
     def sizes(split: int) -> dict[str, int]:

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from tpu_models.engine.device import weights
 from tpu_models.engine.device.inputs import StepInput
@@ -15,6 +16,7 @@ from tpu_models.engine.requests.submission import Submission
 from tpu_models.engine.scheduling.pages import PageTables
 from tpu_models.engine.scheduling.plans import StepPlan, StepResult
 from tpu_models.engine.scheduling.scheduler import Scheduler
+from tpu_models.engine.scheduling.states import StateTables
 from tpu_models.layers.decoder import CausalLM
 
 _COUNTS = (
@@ -198,7 +200,10 @@ class Engine:
     def _new_scheduler(self) -> Scheduler:
         settings = self.settings
         layout = self._runner.layout
-        pages = PageTables(
+        tables: Callable[..., PageTables] = PageTables
+        if layout.states:
+            tables = partial(StateTables, states=settings.num_states)
+        pages = tables(
             layout,
             settings.num_blocks * len(layout.groups),
             settings.block_size,

@@ -10,7 +10,8 @@ import jax
 
 from tpu_models.engine.requests.params import check_number
 from tpu_models.engine.scheduling.pages import Layout
-from tpu_models.kernels.base import Backend
+from tpu_models.engine.scheduling.states import SNAPSHOTS_EACH, max_running
+from tpu_models.kernels.base import Backend, notice
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.rope import LinearRope, LongRope, YarnRope
 from weight_mapping.errors import ConfigError
@@ -51,6 +52,8 @@ class Settings:
     """The longest sequence that the backend's kernels take."""
     short_length: int = 0
     """With `longrope`, the original context. A request that can pass it has other keys from its start."""
+    num_states: int = 0
+    """For each recurrent layer. Running sequences, their drafts and the snapshots of prefixes share them."""
 
     @property
     def pages_per_sequence(self) -> int:
@@ -88,7 +91,10 @@ class Settings:
         )
 
     def fitted(self, config: DecoderConfig, layout: Layout, page: Any, budget: int) -> "Settings":
-        """With the pool sized. `page` is one abstract page of every pool; `budget` is bytes per device."""
+        """With the pools sized. `budget` is bytes per device.
+
+        `page` is a list of abstract pools: each with one page, and then the layout's with one state.
+        """
         length = self.max_model_len or context_of(config)
         groups = len(layout.groups)
         if length > self.max_context:
@@ -97,16 +103,20 @@ class Settings:
                 raise ConfigError(f"{limit}. Raise it, or lower `max_model_len`.")
             _log.warning("%s, of the model's %d.", limit, length)
             length = self.max_context
-        parts = jax.tree.leaves(page)
-        page_bytes = groups * sum(
-            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in parts
-        )
+        pools = len(page) - len(layout.states)
+        page_bytes = max(groups * _bytes(page[:pools]), 1)
+        enough = self.max_num_seqs * -(-length // self.block_size)
+        states = 0
+        if layout.states:
+            state_bytes = _bytes(page[pools:])
+            spare = max(budget // 2, budget - (self.num_blocks or enough) * page_bytes)
+            states = self._states_within(spare, state_bytes)
+            budget -= (states + 1) * state_bytes
         if self.num_blocks * page_bytes > 2 * budget:
             raise ConfigError(
                 f"`num_blocks` of {self.num_blocks} takes {readable(self.num_blocks * page_bytes)}, more "
                 f"than is free. Up to {budget // page_bytes} fit well."
             )
-        enough = self.max_num_seqs * -(-length // self.block_size)
         blocks = self.num_blocks or min(max(budget, 0) // page_bytes, enough)
         chunk = self.max_num_batched_tokens + self.lookahead
         longest = layout.longest(blocks * groups, self.block_size, chunk, length)
@@ -118,7 +128,26 @@ class Settings:
             )
         if longest < length:
             _log.warning("The cache limits a sequence to %d tokens, of the model's %d.", longest, length)
-        return replace(self, max_model_len=longest, num_blocks=blocks)
+        return replace(self, max_model_len=longest, num_blocks=blocks, num_states=states)
+
+    def _states_within(self, budget: int, state_bytes: int) -> int:
+        caching = self.enable_prefix_caching
+        wanted = self.max_num_seqs * (1 + self.max_drafts + caching * (1 + SNAPSHOTS_EACH))
+        states = min(wanted, budget // state_bytes - 1)
+        running = max_running(states, caching)
+        if running < 1:
+            raise ConfigError(
+                f"A sequence's recurrent state takes {readable(state_bytes)}, and only "
+                f"{readable(max(budget, 0))} is free for states. Free some memory."
+            )
+        if running < self.max_num_seqs:
+            notice(f"The memory for recurrent states lets {running} sequences run at once.")
+        return states
+
+
+def _bytes(pools: Any) -> int:
+    """On one device."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(pools))
 
 
 def context_of(config: DecoderConfig) -> int:

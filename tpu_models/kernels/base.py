@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from quantization.tensor import Activations, Weight
-from tpu_models.cache import CacheSpec, Latent
+from tpu_models.cache import CacheSpec, Latent, StateSpec
 from tpu_models.kernels import timing
 from tpu_models.kernels.policy import POLICIES, Policy
 
 Pages = Any
 """One layer's pool of pages: a pytree of arrays, laid out as its backend likes."""
+States = Any
+"""One recurrent layer's pool of states, likewise."""
 TileSizes = tuple[int, ...]
 """What they mean is each kernel's own affair."""
 Tuned = tuple[tuple[str, TileSizes], ...]
@@ -43,6 +45,20 @@ class Ragged(NamedTuple):
     table: jax.Array
 
 
+class Resumed(NamedTuple):
+    """As `Ragged`, for a recurrent layer.
+
+    Sequence s goes on from state `sources[s]`, unless its rows begin at position 0. The state after row t is
+    stored as `keeps[t]`, which is not 0 at a sequence's last row. State 0 is no sequence's. A sequence may
+    write over its own source, and over no state that another one reads.
+    """
+
+    starts: jax.Array
+    lengths: jax.Array
+    sources: jax.Array
+    keeps: jax.Array
+
+
 class Kernel(enum.StrEnum):
     """The kernels that can each give way to XLA."""
 
@@ -50,6 +66,7 @@ class Kernel(enum.StrEnum):
     LATENT_ATTENTION = "latent attention"
     LATENT_PREFILL = "latent prefill"
     DENSE_ATTENTION = "dense attention"
+    RECURRENCE = "recurrence"
     MATMUL = "matmul"
     EXPERTS = "experts"
 
@@ -225,6 +242,20 @@ class Backend(ABC):
     ) -> tuple[jax.Array, Pages]:
         """As `attend` on a latent cache, for queries and results that have not absorbed `up`."""
         raise TypeError(f"The {self.name} backend expands no latents.")
+
+    def why_no_recurrence(self, spec: StateSpec) -> str | None:
+        """The limit that keeps such a layer from a kernel of the backend's own."""
+        return "there is no kernel for it"
+
+    @abstractmethod
+    def states(self, spec: StateSpec, count: int) -> States:
+        """The `jax.ShapeDtypeStruct`s of a pool of `count` states, which starts as arbitrary bytes."""
+
+    @abstractmethod
+    def recur(
+        self, inputs: Any, weights: Any, states: States, batch: Resumed, *, spec: StateSpec
+    ) -> tuple[jax.Array, States]:
+        """Float32 `[T, heads, width]`, zero in the padding rows, and the updated pool."""
 
     def tile_choices(self, shape: AttentionShape | ExpertShape) -> Sequence[TileSizes]:
         """The tiles that are worth timing, the default first."""

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from tpu_models import sharding
-from tpu_models.cache import KV, CacheSpec
-from tpu_models.kernels.base import Backend, Pages, Ragged, UpWeights
+from tpu_models.cache import KV, CacheSpec, StateSpec
+from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed, States, UpWeights
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class Heads:
         return y_TKGV[..., : heads // self.keys, :].reshape(*lead, heads, size)
 
 
+def state_share(spec: StateSpec, devices: int) -> StateSpec:
+    """One device's heads of a recurrence. It has them all if they cannot be dealt out evenly."""
+    return spec if spec.heads % devices else replace(spec, heads=spec.heads // devices)
+
+
 def _pad(x: jax.Array, axis: int, multiple: int) -> jax.Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple)
@@ -99,8 +104,23 @@ class ShardedBackend(Backend):
     name = "sharded"
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
-        pool = self.each.pages(self._share(spec), count, size, dtype)
-        return jax.tree.map(lambda x: x.update(shape=(self.mesh.size * x.shape[0], *x.shape[1:])), pool)
+        return self._joined(self.each.pages(self._share(spec), count, size, dtype))
+
+    def states(self, spec: StateSpec, count: int) -> States:
+        return self._joined(self.each.states(state_share(spec, self.mesh.shape.get("model", 1)), count))
+
+    def recur(
+        self, inputs: Any, weights: Any, states: States, batch: Resumed, *, spec: StateSpec
+    ) -> tuple[jax.Array, States]:
+        by_head = sharding.partition(self.mesh.shape, ("batch", "heads"), (len(batch.keeps), spec.heads))
+        by_device = sharding.partition(self.mesh.shape, ("device",), (self.mesh.size,))
+        return jax.shard_map(
+            partial(self.each.recur, spec=state_share(spec, self.mesh.shape.get("model", 1))),
+            mesh=self.mesh,
+            in_specs=(by_head, PartitionSpec(by_head[1]), by_device, PartitionSpec(by_head[0])),
+            out_specs=(by_head, by_device),
+            check_vma=False,
+        )(inputs, weights, states, batch)
 
     def attend(
         self,
@@ -166,6 +186,9 @@ class ShardedBackend(Backend):
             out_specs=(by_head, by_device),
             check_vma=False,
         )(q_TNH, k_T1H, up, pages, batch)
+
+    def _joined(self, pool: Any) -> Any:
+        return jax.tree.map(lambda x: x.update(shape=(self.mesh.size * x.shape[0], *x.shape[1:])), pool)
 
     def _share(self, spec: CacheSpec) -> CacheSpec:
         return Heads(spec.stores.heads, self.mesh.shape.get("model", 1)).share(spec)

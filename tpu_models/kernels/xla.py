@@ -15,11 +15,12 @@ import qwix
 from jax import lax
 
 from quantization.tensor import Activations
-from tpu_models.cache import KV, CacheSpec, Latent
-from tpu_models.kernels.base import Backend, Pages, Ragged, Tuned
+from tpu_models.cache import KV, CacheSpec, Latent, StateSpec
+from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed, States, Tuned, notice
 from tpu_models.kernels.columns import Columns
 from tpu_models.kernels.dense import MASKED, capped, einsum
 from tpu_models.kernels.grouped import tile_of
+from tpu_models.kernels.recurrent.scans import abstract_states, ragged_scan
 from tpu_models.kernels.tpu.chips import LANES, round_up
 from tpu_models.kernels.tpu.table import Table
 
@@ -98,6 +99,16 @@ class XlaBackend(Backend):
         whole = (count, size, row) if self.platform == "tpu" else (*shape, spec.stores.dim)
         store = Store(jax.ShapeDtypeStruct(whole, jnp.dtype(held)), scale)
         return (store, store) if isinstance(spec.stores, KV) else (store,)
+
+    def states(self, spec: StateSpec, count: int) -> States:
+        return abstract_states(spec, count)
+
+    def recur(
+        self, inputs: Any, weights: Any, states: States, batch: Resumed, *, spec: StateSpec
+    ) -> tuple[jax.Array, States]:
+        if self.name != XlaBackend.name and (reason := self.why_no_recurrence(spec)):
+            notice(f"The recurrent layers run on plain XLA, which is slower than a kernel: {reason}.")
+        return ragged_scan(inputs, weights, states, batch, spec=spec)
 
     def attend(
         self,

@@ -6,7 +6,7 @@ with explaining_broken_imports():
     import flax.nnx  # noqa: F401
     import qwix  # noqa: F401
 
-from tpu_models.cache import KV, Chunked, Full, Reach, Sliding
+from tpu_models.cache import KV, Chunked, Full, Reach, Sliding, StateSpec
 from tpu_models.layers.attention import Attention
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.decoder import Block, CausalLM
@@ -42,5 +42,6 @@ __all__ = [
     "Router",
     "Sliding",
     "Spec",
+    "StateSpec",
     "read_rope",
 ]

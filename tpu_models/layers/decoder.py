@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from tpu_models.cache import CacheSpec
+from tpu_models.cache import LayerSpec
 from tpu_models.kernels.dense import capped
 from tpu_models.layers import summary
 from tpu_models.layers.config import DecoderConfig
@@ -224,7 +224,7 @@ class CausalLM(nnx.Module):
         return view
 
     @property
-    def cache_specs(self) -> tuple[CacheSpec, ...]:
+    def cache_specs(self) -> tuple[LayerSpec, ...]:
         return tuple(mixer_of(layer).cache for layer in self.layers)
 
     def __repr__(self) -> str:

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_models.cache import CacheSpec
-from tpu_models.kernels.base import Backend, Pages, Ragged, notice
+from tpu_models.cache import CacheSpec, StateSpec
+from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed, notice
 from tpu_models.kernels.dense import dense_attention
+from tpu_models.kernels.recurrent.scans import dense_scan
 from tpu_models.kernels.tpu import flash
 from tpu_models.layers.remat import call_block
 from tpu_models.sharding import constrain
@@ -48,6 +49,10 @@ class Pass(ABC):
         sinks_N: jax.Array | None = None,
     ) -> jax.Array:
         """Attention within `spec.reach`, causal but for `ahead`, as `[..., T, N, V]`."""
+
+    def recur(self, inputs: Any, weights: Any, *, spec: StateSpec) -> jax.Array:
+        """The recurrence of `spec` over each sequence, as float32 `[..., T, heads, width]`."""
+        raise TypeError(f"A {type(self).__name__} keeps no state.")
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         """Apply the decoder's layer of that index."""
@@ -95,6 +100,9 @@ class DensePass(Pass):
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         return super().run(index, partial(call_block, f"layers.{index}", layer, remat=self.remat), x)
+
+    def recur(self, inputs: Any, weights: Any, *, spec: StateSpec) -> jax.Array:
+        return dense_scan(inputs, weights, self.offsets, self.live, spec=spec)
 
     def first_visible(self, spec: CacheSpec) -> jax.Array:
         """The earliest token of its row that each token sees."""
@@ -157,8 +165,8 @@ class PagedPass(Pass):
     positions: jax.Array
     live: jax.Array
     backend: Backend
-    batches: Sequence[Ragged]
-    """One for each group of layers that shares a page table."""
+    batches: Sequence[Any]
+    """A `Ragged` for each group of layers that shares a page table, and last a `Resumed` for any states."""
     pools: list[Pages]
     places: Sequence[tuple[int, int]] = ((0, 0),)
     """The group and the pool of each layer."""
@@ -200,6 +208,11 @@ class PagedPass(Pass):
         )
         return result
 
+    def recur(self, inputs: Any, weights: Any, *, spec: StateSpec) -> jax.Array:
+        (batch,), (states,) = self.batches, self.pools
+        result, self.pools[0] = self.backend.recur(inputs, weights, states, batch, spec=spec)
+        return result
+
 
 @partial(jax.jit, static_argnames="backend")
 def _run_layer(
@@ -208,7 +221,7 @@ def _run_layer(
     positions: jax.Array,
     live: jax.Array,
     backend: Backend,
-    batch: Ragged,
+    batch: Ragged | Resumed,
     pages: Pages,
     shared: dict[str, Any],
     ahead: jax.Array | None,

@@ -20,7 +20,9 @@ from tpu_models.models.phi3 import PHI3
 from tpu_models.models.qwen2 import QWEN2
 from tpu_models.models.qwen2_5_vl.text import QWEN2_5_VL
 from tpu_models.models.qwen3 import QWEN3
+from tpu_models.models.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from tpu_models.models.qwen3_moe import QWEN3_MOE
+from tpu_models.models.qwen3_next import QWEN3_NEXT
 from tpu_models.models.qwen3_vl.text import QWEN3_VL, QWEN3_VL_MOE
 from tpu_models.models.smollm3 import SMOLLM3
 from tpu_models.models.smolvlm.text import SMOLVLM
@@ -30,6 +32,7 @@ from weight_mapping.errors import ConfigError
 _KNOWN = [LLAMA, LLAMA4, QWEN2, QWEN2_5_VL, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS]
 _KNOWN += [QWEN3_VL, QWEN3_VL_MOE, SMOLVLM, SMOLLM3, GPT2, GEMMA3, GEMMA3_TEXT, GEMMA4, GEMMA4_TEXT]
 _KNOWN += [MISTRAL, MISTRAL3, MIXTRAL, PHI3, GLM4_MOE, KIMI_K25]
+_KNOWN += [QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE]
 
 
 def register(architecture: Architecture) -> Architecture:

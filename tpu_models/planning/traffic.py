@@ -7,11 +7,12 @@ import jax
 from flax import nnx
 
 from tpu_models import sharding
+from tpu_models.cache import StateSpec
 from tpu_models.checkpoints.meshes import bytes_per_device
 from tpu_models.engine.engine import Engine
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend
-from tpu_models.kernels.sharded import Heads
+from tpu_models.kernels.sharded import Heads, state_share
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.moe import Experts
 
@@ -50,6 +51,9 @@ def cache_bytes(
     """For one token of one sequence of that length."""
     total = 0.0
     for spec in model.cache_specs:
+        if isinstance(spec, StateSpec):
+            total += _bytes(backend.states(state_share(spec, sizes.get("model", 1)), 1))
+            continue
         share = Heads(spec.stores.heads, sizes.get("model", 1)).share(spec)
         page = backend.pages(share, 1, settings.block_size, settings.kv_cache_dtype)
         total += _bytes(page) / settings.block_size * (context - spec.reach.first(context - 1))

@@ -32,6 +32,8 @@ def visible(reach, position):
 class Simulation:
     """With `overlap`, a step's tokens reach the scheduler only after it has planned the next."""
 
+    lookahead = 0
+
     def __init__(
         self, reaches, pages, size, slots, budget, length, caching=True, drafts=0, overlap=False, shared=None
     ):
@@ -104,7 +106,7 @@ class Simulation:
                 held = self.memory[table[position // self.size], position % self.size]
                 assert held == ((group, kind), tokens[: position + 1])
             assert table.nonzero()[0].min() == seen[0] // self.size
-            assert table.nonzero()[0].max() <= (end - 1 + self.drafts) // self.size
+            assert table.nonzero()[0].max() <= (end - 1 + self.drafts + self.lookahead) // self.size
 
     def finish(self, check=True):
         while self.scheduler.running or self.scheduler.waiting:

@@ -87,7 +87,21 @@ def assemble(plans: Sequence[StepPlan], size: int, tables: DeviceTables) -> tupl
         )
         placed += zip((rank * size + starts).tolist(), plan.work, strict=False)
     *arrays, slots = (np.concatenate(parts) if parts[1:] else parts[0] for parts in zip(*ranks, strict=True))
-    return Batch._make([*arrays, tables.rows(plans, slots.reshape(len(plans), -1)), None, ()]), placed
+    return Batch._make([*arrays, tables.rows(plans, slots.reshape(len(plans), -1)), None, (), None]), placed
+
+
+def with_states(batch: Batch, plans: Sequence[StepPlan]) -> Batch:
+    """The batch of these plans, for a model with recurrent layers."""
+    sources = np.zeros_like(batch.lengths).reshape(len(plans), -1)
+    keeps = np.zeros_like(batch.tokens).reshape(len(plans), -1)
+    for rank, plan in enumerate(plans):
+        row = 0
+        for index, ((_, start, end), (source, kept)) in enumerate(zip(plan.work, plan.states, strict=True)):
+            sources[rank, index] = source
+            for length, state in kept:
+                keeps[rank, row + length - 1 - start] = state
+            row += end - start
+    return batch._replace(states=(sources.ravel(), keeps.ravel()))
 
 
 def padding_batch(size: int, groups: int, ranks: int, settings: Settings) -> Batch:
@@ -101,4 +115,7 @@ def padding_batch(size: int, groups: int, ranks: int, settings: Settings) -> Bat
         lengths=np.zeros(ranks * sequences, np.int32),
         tables=[np.zeros((ranks * sequences, settings.pages_per_sequence), np.int32)] * groups,
         pending=np.zeros(ranks * settings.max_num_seqs * (1 + settings.max_drafts), np.int32),
+        states=(np.zeros(ranks * sequences, np.int32), np.zeros(ranks * size, np.int32))
+        if settings.num_states
+        else None,
     )

@@ -5,12 +5,15 @@ from dataclasses import replace
 from flax import nnx
 from jax.sharding import Mesh
 
+from tpu_models.cache import CacheSpec, StateSpec
 from tpu_models.distributed import hosts
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend
 from tpu_models.kernels.checks import tuning, verdicts
 from tpu_models.kernels.checks.cases import AttentionCase, Case, MatmulCase
-from tpu_models.kernels.sharded import Heads
+from tpu_models.kernels.checks.delta import DeltaCase
+from tpu_models.kernels.recurrent.delta import GatedDelta
+from tpu_models.kernels.sharded import Heads, state_share
 from tpu_models.layers.decoder import CausalLM, mixer_of
 from tpu_models.layers.linear import Matrix
 from tpu_models.layers.mla import LatentAttention
@@ -23,6 +26,7 @@ def checked(backend: Backend, model: CausalLM, settings: Settings, mesh: Mesh | 
     """
     tuned = tuning.kept(backend)
     cases: list[Case] = [*attention_cases(backend, model, settings, mesh), *matmul_cases(backend, model)]
+    cases += recurrence_cases(backend, model, mesh)
     failed, tuned = hosts.lead((sorted(verdicts.failures(backend.adjusted(tuned=tuned), cases)), tuned), mesh)
     return backend.adjusted(
         failed=frozenset(failed), tuned=tuple((key, tuple(sizes)) for key, sizes in tuned)
@@ -35,6 +39,8 @@ def attention_cases(
     """With the heads that one device has."""
     cases = []
     for layer, spec in zip(model.layers, model.cache_specs, strict=True):
+        if not isinstance(spec, CacheSpec):
+            continue
         heads = Heads(spec.stores.heads, 1 if mesh is None else mesh.shape.get("model", 1))
         case = AttentionCase(
             heads.share(replace(spec, source=None)),
@@ -49,6 +55,16 @@ def attention_cases(
             config = mixer_of(layer).config
             cases.append(replace(case, expanded=(config.qk_nope_head_dim, config.v_head_dim)))
     return list(dict.fromkeys(cases))
+
+
+def recurrence_cases(backend: Backend, model: CausalLM, mesh: Mesh | None) -> list[DeltaCase]:
+    devices = 1 if mesh is None else mesh.shape.get("model", 1)
+    specs = dict.fromkeys(
+        state_share(spec, devices) for spec in model.cache_specs if isinstance(spec, StateSpec)
+    )
+    return [
+        DeltaCase(spec, _activation_dtype(backend, model)) for spec in specs if isinstance(spec, GatedDelta)
+    ]
 
 
 def matmul_cases(backend: Backend, model: CausalLM) -> list[MatmulCase]:

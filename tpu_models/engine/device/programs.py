@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from tpu_models.engine.scheduling.pages import Layout
 from tpu_models.engine.settings import Settings
-from tpu_models.kernels.base import Backend, Pages, Ragged
+from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed
 from tpu_models.kernels.sharded import across
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.passes import PagedPass
@@ -43,6 +43,8 @@ class Batch(NamedTuple):
     pending: Any = None
     """The last sampled tokens, which the host may not have read yet."""
     payloads: tuple[Payload, ...] = ()
+    states: Any = None
+    """The `sources` and `keeps` of `Resumed`, if the model has recurrent layers."""
 
     def with_payload(self, payload: Payload) -> "Batch":
         return self._replace(payloads=(*self.payloads, payload))
@@ -97,7 +99,9 @@ def without_layers(model: CausalLM) -> list[Any]:
 def paged_pass(
     batch: Batch, backend: Backend, mesh: Mesh | None, pools: list[Pages], layout: Layout
 ) -> PagedPass:
-    ragged = [Ragged(batch.starts, batch.lengths, table) for table in batch.tables]
+    ragged: list[Any] = [Ragged(batch.starts, batch.lengths, table) for table in batch.tables]
+    if layout.states:
+        ragged.append(Resumed(batch.starts, batch.lengths, *batch.states))
     return PagedPass(batch.positions, batch.live, across(backend, mesh), ragged, list(pools), layout.places)
 
 
@@ -110,9 +114,10 @@ def take_rows(hidden: jax.Array, rows: jax.Array) -> jax.Array:
 def abstract_pools(
     backend: Backend, layout: Layout, count: int, settings: Settings, mesh: Mesh | None
 ) -> list[Pages]:
-    """With `count` pages for each rank."""
+    """With `count` pages for each rank, and the states of `settings` beside the one that is nobody's."""
     kernels = across(backend, mesh)
     pools = [
         kernels.pages(spec, count, settings.block_size, settings.kv_cache_dtype) for spec in layout.pools
     ]
+    pools += [kernels.states(spec, settings.num_states + 1) for spec in layout.states]
     return jax.tree.map(lambda x: x.update(sharding=named(mesh, ("device",), x.shape)), pools)

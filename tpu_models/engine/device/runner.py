@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from tpu_models.distributed import hosts
-from tpu_models.engine.device.batches import Buckets, Computed, Placed, assemble, bucket, column
+from tpu_models.engine.device.batches import Buckets, Computed, Placed, assemble, bucket, column, with_states
 from tpu_models.engine.device.inputs import StepInput
 from tpu_models.engine.device.pending_tokens import PendingTokens
 from tpu_models.engine.device.programs import (
@@ -69,8 +69,8 @@ class Runner:
         self.ranks = attention_ranks(mesh)
         self.vocab_size = model.config.vocab_size
         budget = cache_budget(jax.local_devices()[:1] if mesh is None else mesh.local_devices)
-        page = self._abstract_pools(1, settings)
-        self.settings = settings.fitted(model.config, self.layout, page, hosts.lead(budget, mesh))
+        own, drafts = self._abstract_pools(1, settings)
+        self.settings = settings.fitted(model.config, self.layout, drafts + own, hosts.lead(budget, mesh))
         self.buckets = Buckets.of(self.settings, backend)
         self.max_overlapped_tokens = backend.policy.max_overlapped_tokens
         self._taps = self.proposer.taps
@@ -110,7 +110,7 @@ class Runner:
     def forward(self, plans: Sequence[StepPlan]) -> Computed:
         """Start the model's step. Neither this nor `sample` waits for the device."""
         size = bucket(self.buckets.tokens, max(plan.size for plan in plans))
-        plain, placed = assemble(plans, size, self._tables)
+        plain, placed = self._assemble(plans, size)
         batch = plain
         for step_input in self.inputs:
             batch = step_input.fill(batch, placed)
@@ -159,7 +159,7 @@ class Runner:
         for step_input in self.inputs:
             step_input.warmup(self.settings.max_model_len)
         for size in self.buckets.tokens:
-            batches = [assemble(idle, size, self._tables)[0]]
+            batches = [self._assemble(idle, size)[0]]
             for step_input in self.inputs:
                 batches += [step_input.blank(batch) for batch in batches]
             for batch in batches:
@@ -170,6 +170,10 @@ class Runner:
                 picked = take_rows(hidden, np.full(rows, len(hidden), np.int32))
                 if size == self.buckets.tokens[-1] and generates:
                     self.sampler.warmup(self.programs.head(self._head_weights, picked))
+
+    def _assemble(self, plans: Sequence[StepPlan], size: int) -> tuple[Batch, Placed]:
+        batch, placed = assemble(plans, size, self._tables)
+        return with_states(batch, plans) if self.layout.states else batch, placed
 
     def _allocate(self) -> None:
         settings = self.settings

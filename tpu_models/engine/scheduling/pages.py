@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_models.cache import CacheSpec
+from tpu_models.cache import KV, CacheSpec, Full, LayerSpec, StateSpec
 from tpu_models.engine.requests.attachments import Piece
 from tpu_models.engine.requests.request import Request
+from tpu_models.engine.scheduling.plans import StepPlan, Work
 
 _FEW_TABLES = 6
 
@@ -24,21 +25,30 @@ class Layout:
     Layers with equal specs form groups of one size, each with its own table. The n-th layers of all groups
     share a pool, so a page id is the same memory whichever group takes it: what a window frees, full
     attention can use. A kind's last group may have empty places. A layer with a `source` shares its place.
+
+    Each recurrent layer has a pool of states, after the pools of pages. Its group is -1.
     """
 
     groups: tuple[CacheSpec, ...]
     pools: tuple[CacheSpec, ...]
     places: tuple[tuple[int, int], ...]
     """The group and the pool of each layer."""
+    states: tuple[StateSpec, ...] = ()
 
     @classmethod
-    def of(cls, specs: Sequence[CacheSpec]) -> "Layout":
-        size = _group_size(Counter(spec for spec in specs if spec.source is None).values())
+    def of(cls, specs: Sequence[LayerSpec]) -> "Layout":
+        paged = [spec for spec in specs if isinstance(spec, CacheSpec)]
+        size = _group_size(Counter(spec for spec in paged if spec.source is None).values())
+        states: list[StateSpec] = []
         seen = Counter[CacheSpec]()
         places: list[tuple[int, int]] = []
         groups: dict[Hashable, tuple[int, CacheSpec]] = {}
         pools: dict[Hashable, tuple[int, CacheSpec]] = {}
         for spec in specs:
+            if isinstance(spec, StateSpec):
+                places.append((-1, len(states)))
+                states.append(spec)
+                continue
             if spec.source is not None:
                 places.append(places[spec.source])
                 continue
@@ -48,7 +58,9 @@ class Layout:
             pool, _ = pools.setdefault((spec.stores, member), (len(pools), spec))
             places.append((group, pool))
         group_specs, pool_specs = (tuple(spec for _, spec in found.values()) for found in (groups, pools))
-        return cls(group_specs, pool_specs, tuple(places))
+        places = [(group, pool + len(pools) * (group < 0)) for group, pool in places]
+        # Without attention, pages that hold nothing still name the prefixes.
+        return cls(group_specs or (CacheSpec(KV(1, 1), Full()),), pool_specs, tuple(places), tuple(states))
 
     def max_pages(self, length: int, page_size: int, chunk: int) -> int:
         """The most that a sequence of this length ever holds, when it grows by `chunk` tokens a step."""
@@ -121,6 +133,13 @@ class PagePool:
     def find(self, key: Hashable) -> int | None:
         return self._page_of.get(key)
 
+    def forget(self, key: Hashable) -> None:
+        """Make a page that nobody holds the first to be taken again."""
+        if self._page_of.get(key) in self._idle:
+            page = self._page_of.pop(key)
+            del self._idle[page], self._key_of[page]
+            self._spare.append(page)
+
 
 @dataclass(slots=True)
 class _Holding:
@@ -164,6 +183,9 @@ class PageTables:
         self._changed: list[tuple[int, int, int]] = []
         """A slot, and the columns from a first to an end."""
 
+    def plan(self, work: Sequence[Work]) -> StepPlan:
+        return StepPlan(work, self.take_changes() if work else None)
+
     def take_changes(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The flat indices and the values of the entries that have been written since the last call."""
         if not self._changed:
@@ -203,16 +225,20 @@ class PageTables:
         return next(iter(attachments.within(position, position)), None) if attachments else None
 
     def cached_prefix(self, request: Request, limit: int) -> int:
-        """The longest prefix, up to `limit` tokens, after which every group has all that it can still see."""
+        """The longest prefix, up to `limit` tokens, from which the request can go on."""
+        return max(self.prefixes(request, limit), default=0) * self.size
+
+    def prefixes(self, request: Request, limit: int) -> list[int]:
+        """Each count of pages, within `limit` tokens, after which every group has all that it still sees."""
         runs = [0] * len(self.layout.groups)
-        best = 0
+        found = []
         for count, name in enumerate(self.hashes(request, limit)[: limit // self.size], 1):
             runs = [run + 1 if self.pool.find((group, name)) else 0 for group, run in enumerate(runs)]
             if all(
                 count - run <= first for run, first in zip(runs, self._firsts(count * self.size), strict=True)
             ) and not self.image_across(request, count * self.size):
-                best = count
-        return best * self.size
+                found.append(count)
+        return found
 
     def open(self, request: Request) -> int:
         """Take hold of the cached pages that lead to `request.computed`, and say how many they are."""

@@ -14,6 +14,8 @@ NO_TOKEN = -1
 Work = tuple[Request, int, int]
 """A request's positions from a start to an end. Past its tokens they are drafts, or one token that is still
 on the device. A named tuple would cost ten times as much to make and to unpack."""
+StateWork = tuple[int, Sequence[tuple[int, int]]]
+"""The state that a piece of work goes on from, and those that it keeps, each after so many tokens."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class StepPlan:
     work: Sequence[Work] = ()
     table_changes: tuple[np.ndarray, np.ndarray] | None = None
     """Flat indices into the `[groups, slots + 1, pages]` tables, and their values, since the last plan."""
+    states: Sequence[StateWork] = ()
+    """One for each piece of work, if the model has recurrent layers."""
 
     @property
     def size(self) -> int:

@@ -96,7 +96,7 @@ class Scheduler:
         work, size = self._continue_running(budget - reserved)
         if preemptions == self.counts["preemptions"] and not self._image_waits:
             self._admit_waiting(work, budget - size, skipped, self.max_tokens - size)
-        return StepPlan(work, self.pages.take_changes() if work else None)
+        return self.pages.plan(work)
 
     def settle_drafts(self, plan: StepPlan, revealed: Mapping[Request, list[int]]) -> None:
         """Put in the values of drafts that were on the device, and keep only those that the plan verifies."""

@@ -10,8 +10,10 @@ from tpu_models.cache import KV, CacheSpec, Chunked, Full, Latent, Sliding
 from tpu_models.kernels import select
 from tpu_models.kernels.base import Backend
 from tpu_models.kernels.checks.cases import AttentionCase, Case, MatmulCase
+from tpu_models.kernels.checks.delta import DeltaCase
 from tpu_models.kernels.checks.dense import DenseAttentionCase
 from tpu_models.kernels.cpu import CpuBackend, library
+from tpu_models.kernels.recurrent.delta import GatedDelta
 
 
 def backends() -> dict[str, Backend]:
@@ -28,7 +30,8 @@ def backends() -> dict[str, Backend]:
 
 def cases(backend: Backend) -> list[Case]:
     dtype = backend.activation_dtype or "bfloat16"
-    return [*_attention(dtype, backend.policy.block_size), *_matmuls(dtype), DenseAttentionCase()]
+    delta = DeltaCase(GatedDelta(heads=2, group=3, key_dim=128, value_dim=128, taps=4), dtype)
+    return [*_attention(dtype, backend.policy.block_size), delta, *_matmuls(dtype), DenseAttentionCase()]
 
 
 def _attention(dtype: str, page_size: int) -> Iterator[AttentionCase]:

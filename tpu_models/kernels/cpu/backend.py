@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from quantization.tensor import Activations, QuantizedTensor, Weight
-from tpu_models.cache import CacheSpec, Chunked, Full, Latent, Sliding
-from tpu_models.kernels.base import Backend, Kernel, Packed, Pages, Ragged, Tuned, notice
+from tpu_models.cache import CacheSpec, Chunked, Full, Latent, Sliding, StateSpec
+from tpu_models.kernels.base import Backend, Kernel, Packed, Pages, Ragged, Resumed, States, Tuned, notice
 from tpu_models.kernels.cpu import library, packing
 from tpu_models.kernels.cpu.arena import Arena
 from tpu_models.kernels.policy import Policy
+from tpu_models.kernels.recurrent.delta import GatedDelta
+from tpu_models.kernels.recurrent.scans import abstract_states, ragged_scan
 from tpu_models.kernels.xla import XlaBackend
 from weight_mapping.errors import ConfigError
 
@@ -139,6 +141,30 @@ class CpuBackend(Backend):
         call = library.call("attend", self.isa, settings, results, input_output_aliases={0: 1})
         out, data = call(pages.data, q, k, *batch, *rest, scale=np.float32(scale))
         return out.astype(q_TNH.dtype), dataclasses.replace(pages, data=data)
+
+    def why_no_recurrence(self, spec: StateSpec) -> str | None:
+        return None if type(spec) is GatedDelta else super().why_no_recurrence(spec)
+
+    def states(self, spec: StateSpec, count: int) -> States:
+        return abstract_states(spec, count)
+
+    def recur(
+        self, inputs: Any, weights: Any, states: States, batch: Resumed, *, spec: StateSpec
+    ) -> tuple[jax.Array, States]:
+        if reason := self.why_no_recurrence(spec):
+            notice(f"The recurrent layers run on plain XLA, which is slower than a kernel: {reason}.")
+        if reason or Kernel.RECURRENCE in self.failed:
+            return ragged_scan(inputs, weights, states, batch, spec=spec)
+        assert isinstance(spec, GatedDelta)
+        decays, shares = spec.gates(weights, inputs)
+        arrays = (inputs.channels, weights.taps, jnp.exp(decays), shares)
+        results = (
+            jax.ShapeDtypeStruct((len(shares), spec.heads, spec.width), jnp.float32),
+            *abstract_states(spec, len(states[0])),
+        )
+        call = library.call("delta", self.isa, (), results, input_output_aliases={0: 1, 1: 2})
+        out, *updated = call(*states, *(x.astype(jnp.float32) for x in arrays), *batch)
+        return out, tuple(updated)
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -30,7 +30,7 @@ def _load() -> ctypes.CDLL | str:
         library = ctypes.CDLL(str(PATH))
     except OSError as error:
         return f"The native CPU kernels do not load ({error}). {_REMEDY}"
-    for name in ("matmuls", "grouped_matmul", "rows", "attend"):
+    for name in ("matmuls", "grouped_matmul", "rows", "attend", "delta"):
         symbol = f"tpu_models_{name}"
         jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(library, symbol)), platform="cpu")
     return library

@@ -71,7 +71,7 @@ class ThreeAxisAttention(Attention):
         if positions.shape == q.shape[:-2]:  # Text, whose three positions are equal.
             return super().position(q, k, positions)
         axes = np.array(self.axes)
-        frequencies = self.rope.frequencies_for(q.shape[-1], positions)
+        frequencies = self.rope.frequencies_for(2 * len(axes), positions)
         angles = positions[..., None, axes].astype(jnp.float32) * frequencies
         return rotate(q, angles, self.rope.amplitude), rotate(k, angles, self.rope.amplitude)
 
@@ -80,8 +80,10 @@ class Qwen2VL(VisionLM):
     config: Any
     towers = ("visual",)
 
-    def __init__(self, config: DecoderConfig, init: Init, layers: Sequence[Block], tower: Any) -> None:
-        super().__init__(config, init, layers)
+    def __init__(
+        self, config: DecoderConfig, init: Init, layers: Sequence[Block], tower: Any, **options: Any
+    ) -> None:
+        super().__init__(config, init, layers, **options)
         self.visual = tower
 
     @property

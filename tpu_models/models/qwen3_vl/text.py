@@ -56,9 +56,12 @@ class Qwen3VLConfig(Qwen3MoeConfig):
 
     @property
     def rotary_axes(self) -> tuple[int, ...]:
-        """Time, height and width take turns, and time has the pairs that are left."""
-        pairs = range(self.head_size // 2)
-        return tuple(pair % 3 if pair < 3 * self.mrope_section[pair % 3] else 0 for pair in pairs)
+        return interleaved_axes(self.head_size // 2, self.mrope_section)
+
+
+def interleaved_axes(pairs: int, sections: tuple[int, ...]) -> tuple[int, ...]:
+    """Time, height and width take turns, and time has the pairs that are left."""
+    return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -236,6 +236,45 @@ ffi::Error attend(ffi::ThreadPool threads, Settings s, float scale, Bytes pages,
   });
 }
 
+ffi::Error delta(ffi::ThreadPool threads, Settings settings, Floats history, Floats memory, Floats x,
+                 Floats weights, Floats decays, Floats shares, Ints starts, Ints lengths, Ints sources,
+                 Ints keeps, ffi::Result<Floats> out, ffi::Result<Floats> new_history,
+                 ffi::Result<Floats> new_memory) {
+  return guarded(threads, settings, [&](const Level& level, const Team& team) {
+    Delta step = {size(memory, 1),     size(memory, 2),           size(memory, 3),
+                  size(memory, 4),     size(weights, 1),          x.typed_data(),
+                  weights.typed_data(), decays.typed_data(),      shares.typed_data(),
+                  keeps.typed_data(),  new_history->typed_data(), new_memory->typed_data(),
+                  out->typed_data(),   {}};
+    const int64_t tokens = size(x, 0), states = size(memory, 0), count = size(lengths, 0), heads = step.heads;
+    require(history.typed_data() == step.history && memory.typed_data() == step.memory,
+            "The states must be updated in place.");
+    require(has_shape(memory, {states, heads, step.group, step.key_dim, step.value_dim}) &&
+                has_shape(history, {states, heads, step.taps - 1, step.channels()}) &&
+                has_shape(weights, {heads, step.taps, step.channels()}) &&
+                has_shape(x, {tokens, heads, step.channels()}) &&
+                has_shape(decays, {tokens, heads, step.group}) &&
+                has_shape(shares, {tokens, heads, step.group}) &&
+                has_shape(*out, {tokens, heads, step.group * step.value_dim}),
+            "The inputs do not fit the states.");
+    require(has_shape(starts, {count + 1}) && has_shape(lengths, {count}) && has_shape(sources, {count}) &&
+                has_shape(keeps, {tokens}),
+            "The batch's arrays disagree on the number of sequences or rows.");
+    const int32_t *start = starts.typed_data(), *source = sources.typed_data();
+    require(start[0] == 0 && std::is_sorted(start, start + count + 1) && start[count] <= tokens,
+            "The starts must rise from 0 and stay within the step's rows.");
+    const auto exists = [=](int32_t state) { return state >= 0 && state < states; };
+    require(std::all_of(source, source + count, exists) && std::all_of(step.keeps, step.keeps + tokens, exists),
+            "A state id is outside the pool.");
+    for (int64_t s = 0; s < count; ++s) {
+      const int64_t rows = start[s + 1] - start[s];
+      if (rows) step.sequences.push_back({start[s], rows, source[s], lengths.typed_data()[s] == rows});
+    }
+    std::fill(step.out + start[count] * heads * size(*out, 2), step.out + out->element_count(), 0.0f);
+    level.delta(team, step);
+  });
+}
+
 auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Settings>("settings"); }
 
 }  // namespace
@@ -263,6 +302,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_attend, attend,
                                   .RemainingArgs()
                                   .Ret<Floats>()
                                   .Ret<Bytes>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_delta, delta,
+                              bind()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Ret<Floats>()
+                                  .Ret<Floats>()
+                                  .Ret<Floats>());
 
 #pragma GCC visibility pop
 

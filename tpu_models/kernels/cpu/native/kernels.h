@@ -110,12 +110,36 @@ struct Attention {
   const int32_t* ahead = nullptr;  // For each row, how many later rows it sees.
 };
 
+// A sequence's rows in a recurrent layer. It goes on from state `source`, unless it is fresh.
+struct Resumed {
+  int64_t start, tokens;
+  int32_t source;
+  bool fresh;
+};
+
+// The gated delta rule. Each key head has a group of value heads, and channels for its query, key and values.
+struct Delta {
+  int64_t heads, group, key_dim, value_dim, taps;
+  const float* x;        // [rows][heads][channels]
+  const float* weights;  // [heads][taps][channels]
+  const float* decays;   // [rows][heads][group]
+  const float* shares;   // [rows][heads][group]
+  const int32_t* keeps;  // For each row, where the state after it is stored; 0 for nowhere.
+  float* history;        // [states][heads][taps - 1][channels]
+  float* memory;         // [states][heads][group][key_dim][value_dim]
+  float* out;            // [rows][heads][group][value_dim]
+  std::vector<Resumed> sequences;
+
+  int64_t channels() const { return 2 * key_dim + group * value_dim; }
+};
+
 // The kernels, as compiled for one instruction set.
 struct Level {
   int panel;  // Columns.
   void (*matmul)(const Team&, const Layout&, const float* x, std::vector<Product>&);
   void (*row)(const Layout&, const Matrix&, int64_t output, float* row);
   void (*attend)(const Team&, const Attention&);
+  void (*delta)(const Team&, const Delta&);
 };
 
 }  // namespace kernels
