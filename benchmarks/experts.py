@@ -54,7 +54,7 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def transformers_speed(config: dict[str, Any]) -> Callable[[], float]:
+def random_transformer(config: dict[str, Any]) -> Any:
     import torch
     import transformers
 
@@ -67,6 +67,13 @@ def transformers_speed(config: dict[str, Any]) -> Callable[[], float]:
     for tensor in (*model.parameters(), *model.buffers()):
         for piece in tensor.data.view(-1).split(len(noise)):
             piece.copy_(noise[: len(piece)])
+    return model
+
+
+def transformers_speed(config: dict[str, Any]) -> Callable[[], float]:
+    import torch
+
+    model = random_transformer(config)
     options = {"do_sample": False, "min_new_tokens": 4, "max_new_tokens": 4}
     return lambda: 4 / seconds(lambda: model.generate(torch.randint(VOCAB, (1, 1)), **options))
 

@@ -87,6 +87,8 @@ DELTA = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
 }
+# With few heads, many of the indexer's scores would be exactly zero, and ties may go either way.
+INDEXED = DEEPSEEK | {"q_lora_rank": 32, "index_topk": 9, "index_n_heads": 16, "index_head_dim": 16}
 SHARED_EXPERT = {
     "num_experts": 6,
     "num_experts_per_tok": 2,
@@ -122,6 +124,8 @@ FAMILIES |= {
     "qwen3.5": ("qwen3_5_text", DELTA),
     "qwen3.5-moe": ("qwen3_5_moe_text", DELTA | SHARED_EXPERT | {"linear_conv_kernel_dim": 3}),
     "qwen3-next": ("qwen3_next", DELTA | SHARED_EXPERT | {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "deepseek-v3.2": ("deepseek_v32", INDEXED | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "glm5": ("glm_moe_dsa", INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}),
 }
 # fmt: on
 
@@ -146,15 +150,18 @@ def randomized(model):
             tensor.normal_(std=1.0 if name.endswith("sinks") else 0.12)
         if name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
             tensor *= 0.25  # Nothing else scales its scores, and one ulp of input would move logits by 1e-4.
-        if name.endswith("A_log"):
-            tensor.uniform_(-6, 1)  # Heads that all forget within a few tokens would hide a lost state.
-        elif ".linear_attn.conv1d" in name:
-            tensor *= 4
-        elif re.search(r"(?<!linear_attn\.)norm\.weight$", name) and hasattr(
-            model.config, "linear_key_head_dim"
-        ):
-            tensor -= 1  # These norms add one.
+        if hasattr(model.config, "linear_key_head_dim"):
+            adjust_hybrid(name, tensor)
     return model
+
+
+def adjust_hybrid(name, tensor):
+    if name.endswith("A_log"):
+        tensor.uniform_(-6, 1)  # Heads that all forget within a few tokens would hide a lost state.
+    elif name.endswith("conv1d.weight"):
+        tensor *= 4
+    elif name.endswith("norm.weight") and "linear_attn" not in name:
+        tensor -= 1  # These norms add one.
 
 
 @functools.cache

@@ -35,6 +35,7 @@ MESHES = {
     "deepseek": {"expert": 4, "model": 2},
     "deepseek-lite": {"model": 8},
     "llama4": {"expert": 2, "model": 4},
+    "qwen3-next": {"expert": 2, "model": 4},
     "qwen2+awq": {"data": 2, "model": 4},
     "gpt-oss+mxfp4": {"expert": 2, "model": 4},
 }

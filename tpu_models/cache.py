@@ -72,6 +72,14 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class Indexed(Latent):
+    """Also a key of `index_dim` numbers, by which each token picks the `top_k` that it attends to."""
+
+    index_dim: int
+    top_k: int
+
+
+@dataclass(frozen=True)
 class CacheSpec:
     """What a layer stores, and how it reads that. Layers with equal specs can share a page table."""
 

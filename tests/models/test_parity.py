@@ -62,7 +62,7 @@ def test_gradients_equal_transformers(name, tmp_path):
     twin = copy.deepcopy(reference(name))
     (twin(torch.tensor(tokens), use_cache=False).logits * torch.tensor(cotangent)).sum().backward()
     for parameter in twin.parameters():
-        parameter.data = parameter.grad
+        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     twin.save_pretrained(tmp_path)
     ours = jax.jit(nnx.grad(lambda model: (model(tokens) * cotangent).sum()))(model_of(name))
     theirs = nnx.state(tm.load(tmp_path), nnx.Param)

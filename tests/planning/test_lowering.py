@@ -45,6 +45,14 @@ WIDE = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
     "vocab_size_per_layer_input": 128256,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "shared_expert_intermediate_size": 512,
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 2048,
     "n_embd": 4096,
     "n_head": 32,
     "n_inner": 16384,
@@ -84,7 +92,12 @@ def test_every_family_lowers_at_a_real_width(name, tmp_path, caplog):
         config["rope_parameters"][factors] *= 8
     (tmp_path / "config.json").write_text(json.dumps(config))
     step = lowered(tmp_path, "v6e-8", 2048)
-    assert calls(step.kernels, "RPA", "MLA") >= 2 and "plain XLA" not in caplog.text
+    if "index_topk" in config:
+        assert "sparse attention have no native kernel" in caplog.text and caplog.text.count("plain XLA") == 1
+        return
+    recurrent = config.get("layer_types", []).count("linear_attention")
+    assert calls(step.kernels, "RPA", "MLA") >= (1 if recurrent else 2) and "plain XLA" not in caplog.text
+    assert calls(step.kernels, "fused_conv1d_gdn") >= recurrent, step.kernels
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3-moe", "deepseek", "gpt-oss"])

@@ -122,7 +122,7 @@ def smolvlm_inputs(texts, images=()):
 
 
 INPUTS = {"qwen": qwen_inputs, "llama4": llama4_inputs, "smolvlm": smolvlm_inputs}
-INPUTS |= {"qwen3": qwen3_inputs, "qwen3-moe": qwen3_inputs}
+INPUTS |= {"qwen3": qwen3_inputs, "qwen3-moe": qwen3_inputs, "qwen3.5": qwen3_inputs}
 
 
 def replaced(texts, mark, layouts):

@@ -33,7 +33,14 @@ def assert_close(logits, name, inputs):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen", "llama4", "qwen3-moe", "smolvlm", pytest.param("qwen3", marks=pytest.mark.slow)]
+    "name",
+    [
+        "qwen",
+        "llama4",
+        "qwen3-moe",
+        "smolvlm",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("qwen3", "qwen3.5")),
+    ],
 )
 def test_logits_equal_transformers_with_every_input_traced(name):
     inputs = batch(name)

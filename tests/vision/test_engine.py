@@ -55,7 +55,14 @@ def assert_equals_transformers(result, name, inputs):
 
 @pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "name", ["qwen", "llama4", "qwen3", "smolvlm", pytest.param("qwen3-moe", marks=pytest.mark.slow)]
+    "name",
+    [
+        "qwen",
+        "llama4",
+        "qwen3",
+        "smolvlm",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("qwen3-moe", "qwen3.5")),
+    ],
 )
 def test_a_batch_whose_images_span_chunks_equals_transformers(name, backend):
     cases = [
@@ -69,7 +76,7 @@ def test_a_batch_whose_images_span_chunks_equals_transformers(name, backend):
         assert_equals_transformers(result, name, INPUTS[name]([text], images))
 
 
-@pytest.mark.parametrize("name", ["qwen", "qwen3"])
+@pytest.mark.parametrize("name", ["qwen", "qwen3", pytest.param("qwen3.5", marks=pytest.mark.slow)])
 def test_video_keeps_its_time_through_prefill_and_decode(name):
     text, frames, image = f"{VIDEO}a{IMAGE['qwen']}{VIDEO}", clip(7, 24, 32), picture(30, 30)
     given = prompt(text, image=image, video=[(frames, {"fps": 0.7}), list(frames[:4])])

@@ -46,7 +46,11 @@ QWEN3_TEXT = TEXT | {"head_dim": 16, "rope_parameters": MROPE | {"mrope_section"
 SIGLIP = {"hidden_size": 32, "intermediate_size": 44, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIGLIP |= {"image_size": 32, "patch_size": 4}
 
+QWEN35_TOWER = {key: value for key, value in QWEN3_TOWER.items() if "deepstack" not in key}
+QWEN35_TEXT = TEXT | families.DELTA | {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1]}}
+
 CONFIGS = {
+    "qwen3.5": QWEN3 | {"model_type": "qwen3_5", "text_config": QWEN35_TEXT, "vision_config": QWEN35_TOWER},
     "qwen3": QWEN3 | {"model_type": "qwen3_vl", "text_config": QWEN3_TEXT},
     "qwen3-moe": QWEN3
     | {
@@ -86,6 +90,8 @@ HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 PREPROCESSORS["qwen3"] = PREPROCESSORS["qwen3-moe"] = PREPROCESSORS["qwen"] | HALVES
 IMAGE = {"qwen": "<|vision_start|><|image_pad|><|vision_end|>", "llama4": "<|image|>"}
 IMAGE |= {"qwen3": IMAGE["qwen"], "qwen3-moe": IMAGE["qwen"], "smolvlm": "<image>"}
+IMAGE["qwen3.5"] = IMAGE["qwen"]
+PREPROCESSORS["qwen3.5"] = PREPROCESSORS["qwen3"]
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
@@ -121,6 +127,8 @@ def make_reference(name):
             tensor.uniform_(0.5, 1.5)
         else:
             tensor.normal_(std=0.12)
+        if name == "qwen3.5" and "language_model" in key:
+            families.adjust_hybrid(key, tensor)
     return model
 
 

@@ -60,7 +60,7 @@ class EngineFlags:
     kv_cache_dtype: Annotated[str, _engine("auto, int8 or fp8.")] = "auto"
     enable_prefix_caching: Annotated[bool, _engine("Reuse the pages of prompts that begin alike.")] = True
     speculative_config: Annotated[
-        str | None, _engine("ngram, an Eagle3 draft's folder or hub id, or the settings as JSON.")
+        str | None, _engine("ngram, mtp, an Eagle3 draft's folder or hub id, or the settings as JSON.")
     ] = None
     max_lora_rank: Annotated[int | None, _engine("Keep slots for adapters up to this rank.")] = None
     max_loras: Annotated[int | None, _engine("The most adapters in a step.")] = None
@@ -134,7 +134,7 @@ def parse_json(text: str | None) -> Any:
 def _speculation(text: str | None) -> Any:
     if text is None or text.lstrip().startswith("{"):
         return parse_json(text)
-    return {"method": text} if text in ("ngram", "eagle3") else {"model": text}
+    return {"method": text} if text in ("ngram", "mtp", "eagle3") else {"model": text}
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

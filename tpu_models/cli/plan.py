@@ -105,6 +105,7 @@ def _describe(found: "Plan") -> str:
                 f"at most {found.decode_tokens_per_second_bound} tokens/s for one sequence, by bandwidth",
             ),
         ]
+        rows += [("recurrent states", f"{found.recurrent_states:,}")] * bool(found.recurrent_states)
     else:
         rows += [
             ("smallest slice that fits", found.smallest_slice or "none of these chips"),

@@ -78,7 +78,7 @@ def build(
     if attacher.processor:
         attacher.processor.step_tokens = settings.max_num_batched_tokens
     adaptable = linear_shapes(model) if settings.max_lora_rank else {}
-    draft = speculation.open_draft(model, backend.policy) if speculation else None
+    draft = speculation.open_draft(model, backend.policy, opened) if speculation else None
 
     if opened is None:
         model = serving.snapshot(model, backend, mesh)

@@ -51,7 +51,7 @@ class LLM:
         num_blocks: Pages for each layer. By default from free memory.
         kv_cache_dtype: `auto` for the model's dtype, `int8` or `fp8`.
         enable_prefix_caching: Whether prompts reuse the pages of earlier ones that begin alike.
-        speculative_config: `{"method": "eagle3", "model": draft}` or `{"method": "ngram"}`. With
+        speculative_config: `{"method": "eagle3", "model": draft}`, or the method `mtp` or `ngram`. With
             `num_speculative_tokens` every step drafts that many; by default the engine adapts the
             number to the measured acceptance rate.
         max_lora_rank: Keeps slots for adapters up to this rank, which requests name with `lora`.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpu_models.cache import CacheSpec
-from tpu_models.kernels.dense import MASKED, capped, einsum
+from tpu_models.kernels.dense import MASKED, capped, einsum, picked_mask
 from tpu_models.layers.moe import Experts
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.vision.tower import SegmentAttention
@@ -118,6 +118,8 @@ class _OpenPass(DensePass):
         visible = (key >= self.first_visible(spec)[..., None]) & (
             key <= (key if last is None else last)[..., None]
         )
+        if (picked := self.picked(spec)) is not None:
+            visible &= picked_mask(picked, len(key))
         if self.live is not None:
             visible &= self.live[:, None] | (key == key[:, None])
         v = k[..., : spec.stores.value_dim] if v is None else v

@@ -225,6 +225,33 @@ class Backend(ABC):
         """As `attend` for a `two_way` spec. Row t also sees the next `ahead_T[t]` rows of its sequence."""
         raise TypeError(f"The {self.name} backend attends causally only.")
 
+    @abstractmethod
+    def pick(
+        self,
+        q_TNI: jax.Array,
+        k_T1I: jax.Array,
+        weights_TN: jax.Array,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+    ) -> tuple[jax.Array, Pages]:
+        """For an `Indexed` spec: write the indexer's keys, and give the positions that each row picks."""
+
+    @abstractmethod
+    def attend_picked(
+        self,
+        q_TNH: jax.Array,
+        k_T1H: jax.Array,
+        picked_TP: jax.Array,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+    ) -> tuple[jax.Array, Pages]:
+        """As `attend`, over the positions that `pick` gave."""
+
     def expands(self, q_TNH: Any, up: UpWeights, pages: Pages, batch: Ragged, spec: CacheSpec) -> bool:
         """Whether to give a step of these shapes to `attend_expanded`."""
         return False

@@ -45,8 +45,11 @@ def dense_attention(
     sinks_N: jax.Array | None,
     softcap: float | None = None,
     last_BT: jax.Array | None = None,
+    picked_BTP: jax.Array | None = None,
 ) -> jax.Array:
     """Token t sees the live tokens from `first_BT[:, t]` to `last_BT[:, t]`, or else to t.
+
+    With `picked_BTP`, it sees only those of them that are listed there.
 
     Memory is linear in T, gradients included.
     """
@@ -56,9 +59,11 @@ def dense_attention(
     index = jnp.arange(length)
     tiles = -(-length // _QUERY_TILE)
 
-    def attend(query: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        q_BTNH, first_BT1, last_1T1 = query
+    def attend(query: Any) -> jax.Array:
+        q_BTNH, first_BT1, last_1T1, picked_BTP = query
         seen_BTC = (index >= first_BT1) & (index <= last_1T1)
+        if picked_BTP is not None:
+            seen_BTC &= picked_mask(picked_BTP, length)
         if live_BT is not None:
             seen_BTC &= live_BT[:, None] | (index == last_1T1)
         # In this order no array of scores is ever transposed.
@@ -72,8 +77,20 @@ def dense_attention(
         result = einsum("bkgtc,bkcv->bkgtv", weights.astype(v_BKCV.dtype), v_BKCV)
         return result.reshape(batch, heads, *result.shape[3:]).swapaxes(1, 2).astype(q_BTNH.dtype)
 
-    queries = (q_BTNH, first_BT[..., None], (index[None] if last_BT is None else last_BT)[..., None])
+    queries = (
+        q_BTNH,
+        first_BT[..., None],
+        (index[None] if last_BT is None else last_BT)[..., None],
+        picked_BTP,
+    )
     return attend(queries) if tiles == 1 else in_pieces(jax.checkpoint(attend), queries, tiles)
+
+
+def picked_mask(picked_BTP: jax.Array, length: int) -> jax.Array:
+    """`[B, T, length]`, true at the listed positions. One of -1 lists nothing."""
+    batch, row, _ = jnp.indices(picked_BTP.shape, sparse=True)
+    mask = jnp.zeros((*picked_BTP.shape[:2], length), bool)
+    return mask.at[batch, row, picked_BTP].set(True, mode="drop", wrap_negative_indices=False)
 
 
 def in_pieces(function: Callable[[Any], Any], arrays: Any, count: int) -> Any:

@@ -158,6 +158,43 @@ class ShardedBackend(Backend):
 
         return on_each_device(attend, self.mesh, q_TNH, k_TKH, v_TKH, sinks_N, (batch, ahead_T), pages)
 
+    def pick(
+        self,
+        q_TNI: jax.Array,
+        k_T1I: jax.Array,
+        weights_TN: jax.Array,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+    ) -> tuple[jax.Array, Pages]:
+        """The devices of a rank all pick alike, as they all hold its latents."""
+        by_rank = sharding.partition(self.mesh.shape, ("batch",), q_TNI.shape[:1])
+        by_device = sharding.partition(self.mesh.shape, ("device",), (self.mesh.size,))
+        return jax.shard_map(
+            partial(self.each.pick, spec=spec),
+            mesh=self.mesh,
+            in_specs=(by_rank, by_rank, by_rank, by_device, by_rank),
+            out_specs=(by_rank, by_device),
+            check_vma=False,
+        )(q_TNI, k_T1I, weights_TN, pages, batch)
+
+    def attend_picked(
+        self,
+        q_TNH: jax.Array,
+        k_T1H: jax.Array,
+        picked_TP: jax.Array,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+    ) -> tuple[jax.Array, Pages]:
+        def attend(q: Any, k: Any, v: Any, sinks: Any, rows: Any, pages: Pages) -> Any:
+            return self.each.attend_picked(q, k, rows[1], pages, rows[0], spec=spec, scale=scale)
+
+        return on_each_device(attend, self.mesh, q_TNH, k_T1H, None, None, (batch, picked_TP), pages)
+
     def expands(self, q_TNH: Any, up: UpWeights, pages: Pages, batch: Ragged, spec: CacheSpec) -> bool:
         tokens, heads, size = q_TNH.shape
         share = jax.ShapeDtypeStruct((tokens // sharding.attention_ranks(self.mesh), 1, size), q_TNH.dtype)

@@ -15,7 +15,8 @@ import qwix
 from jax import lax
 
 from quantization.tensor import Activations
-from tpu_models.cache import KV, CacheSpec, Latent, StateSpec
+from tpu_models.cache import KV, CacheSpec, Indexed, Latent, StateSpec
+from tpu_models.kernels import sparse
 from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed, States, Tuned, notice
 from tpu_models.kernels.columns import Columns
 from tpu_models.kernels.dense import MASKED, capped, einsum
@@ -23,6 +24,8 @@ from tpu_models.kernels.grouped import tile_of
 from tpu_models.kernels.recurrent.scans import abstract_states, ragged_scan
 from tpu_models.kernels.tpu.chips import LANES, round_up
 from tpu_models.kernels.tpu.table import Table
+
+NO_SPARSE_KERNEL = "The indexer and sparse attention have no native kernel, and run on plain XLA."
 
 _QUERY_TILE = 128
 _CONTEXT_BLOCK = 256
@@ -64,12 +67,19 @@ class Store(NamedTuple):
     def read(self, pages_SP: jax.Array, stores: KV | Latent, dtype: jax.typing.DTypeLike) -> jax.Array:
         # A TPU gathers token by token: for slices as large as a page, XLA first cuts up the whole pool.
         where = (pages_SP[..., None], jnp.arange(self.data.shape[1])) if self.data.ndim == 3 else pages_SP
+        x = self._at(where, stores)
+        return x.astype(dtype).reshape(len(pages_SP), -1, *x.shape[-2:])
+
+    def tokens(
+        self, page: jax.Array, slot: jax.Array, stores: KV | Latent, dtype: jax.typing.DTypeLike
+    ) -> jax.Array:
+        return self._at((page, slot), stores).astype(dtype)
+
+    def _at(self, where: Any, stores: KV | Latent) -> jax.Array:
         x = lax.bitcast_convert_type(self.data[where], jnp.dtype(self.numbers))
         if self.data.ndim == 3:
             x = x[..., : stores.heads * stores.dim].reshape(*x.shape[:-1], stores.heads, stores.dim)
-        if self.scale is not None:
-            x = x.astype(jnp.float32) * self.scale[pages_SP][..., None]
-        return x.astype(dtype).reshape(len(pages_SP), -1, *x.shape[-2:])
+        return x if self.scale is None else x.astype(jnp.float32) * self.scale[where][..., None]
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,11 @@ class XlaBackend(Backend):
         return Table.of(weight) if padded else weight
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> tuple[Store, ...]:
+        if isinstance(spec.stores, Indexed):
+            parts = (Latent(dim, dim) for dim in (spec.stores.dim, spec.stores.index_dim))
+            return tuple(
+                XlaBackend.pages(self, CacheSpec(part, spec.reach), count, size, dtype)[0] for part in parts
+            )
         numbers = "float8_e4m3fn" if dtype == "fp8" else dtype
         held = _BITS.get(numbers, numbers) if self.platform == "cpu" else numbers
         shape = (count, size, spec.stores.heads)
@@ -99,6 +114,43 @@ class XlaBackend(Backend):
         whole = (count, size, row) if self.platform == "tpu" else (*shape, spec.stores.dim)
         store = Store(jax.ShapeDtypeStruct(whole, jnp.dtype(held)), scale)
         return (store, store) if isinstance(spec.stores, KV) else (store,)
+
+    def pick(
+        self,
+        q_TNI: jax.Array,
+        k_T1I: jax.Array,
+        weights_TN: jax.Array,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+    ) -> tuple[jax.Array, Pages]:
+        assert isinstance(spec.stores, Indexed)
+        batch = Ragged(*map(jnp.asarray, batch))
+        (keys,) = write(k_T1I, None, pages[1:], batch)
+        return sparse.paged_pick(q_TNI, weights_TN, keys, batch, spec.stores), (pages[0], keys)
+
+    def attend_picked(
+        self,
+        q_TNH: jax.Array,
+        k_T1H: jax.Array,
+        picked_TP: jax.Array,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+        scale: float,
+    ) -> tuple[jax.Array, Pages]:
+        assert isinstance(spec.stores, Indexed)
+        if self.name != XlaBackend.name:
+            notice(NO_SPARSE_KERNEL)
+        batch = Ragged(*map(jnp.asarray, batch))
+        (latents,) = write(k_T1H, None, pages[:1], batch)
+        owner, _ = _locate(jnp.arange(len(q_TNH)), batch)
+        return sparse.paged_attend(q_TNH, picked_TP, owner, latents, batch, spec.stores, scale), (
+            latents,
+            pages[1],
+        )
 
     def states(self, spec: StateSpec, count: int) -> States:
         return abstract_states(spec, count)

@@ -100,7 +100,9 @@ class LatentAttention(nnx.Module):
             q, kv = project(x, self.q_proj, self.kv_a_proj_with_mqa)
         else:
             q, kv = project(x, self.q_a_proj, self.kv_a_proj_with_mqa)
-            q = self.q_b_proj(self.q_a_layernorm(q))
+            q = self.q_a_layernorm(q)
+            self.choose_keys(x, q, pass_)
+            q = self.q_b_proj(q)
         q, q_rotary = jnp.split(q.reshape(by_head), [config.qk_nope_head_dim], axis=-1)
         latent, k_rotary = jnp.split(kv[..., None, :], [config.kv_lora_rank], axis=-1)
         latent = self.kv_a_layernorm(latent)
@@ -115,6 +117,9 @@ class LatentAttention(nnx.Module):
             k = _joined(k, jnp.broadcast_to(k_rotary, q_rotary.shape))
             heads = pass_.attend(_joined(q, q_rotary), k, v, spec=self.cache, scale=self.scale)
         return self.o_proj(heads.reshape(*x.shape[:-1], -1))
+
+    def choose_keys(self, x: jax.Array, q_latent: jax.Array, pass_: Pass) -> None:
+        """A sparse subclass has the pass pick them here."""
 
     def _attend_to_latents(
         self, up: Absorbed, q: jax.Array, q_rotary: jax.Array, k: jax.Array, pass_: Pass

@@ -9,15 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_models.cache import CacheSpec, StateSpec
+from tpu_models.cache import CacheSpec, Indexed, StateSpec
 from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed, notice
 from tpu_models.kernels.dense import dense_attention
 from tpu_models.kernels.recurrent.scans import dense_scan
+from tpu_models.kernels.sparse import dense_pick
 from tpu_models.kernels.tpu import flash
 from tpu_models.layers.remat import call_block
 from tpu_models.sharding import constrain
 
 Layer = Callable[[jax.Array, "Pass"], jax.Array]
+FINAL = -1
+"""Among a step's streams: the hidden state after the final norm."""
+_PICKED = "picked"
 
 
 class Pass(ABC):
@@ -53,6 +57,17 @@ class Pass(ABC):
     def recur(self, inputs: Any, weights: Any, *, spec: StateSpec) -> jax.Array:
         """The recurrence of `spec` over each sequence, as float32 `[..., T, heads, width]`."""
         raise TypeError(f"A {type(self).__name__} keeps no state.")
+
+    def pick(self, q_TNI: jax.Array, k_T1I: jax.Array, weights_TN: jax.Array, *, spec: CacheSpec) -> None:
+        """Choose what each token attends to in `Indexed` layers, from this one until the next that picks.
+
+        An earlier token's score is the weighted sum, over heads, of the ReLU of the query times its key.
+        """
+        raise TypeError(f"A {type(self).__name__} picks no keys.")
+
+    def picked(self, spec: CacheSpec) -> Any:
+        """The positions `[..., T, P]` that such a layer attends to, or None if it sees all in its reach."""
+        return self.shared.get(_PICKED) if isinstance(spec.stores, Indexed) else None
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         """Apply the decoder's layer of that index."""
@@ -104,6 +119,14 @@ class DensePass(Pass):
     def recur(self, inputs: Any, weights: Any, *, spec: StateSpec) -> jax.Array:
         return dense_scan(inputs, weights, self.offsets, self.live, spec=spec)
 
+    def pick(self, q_TNI: jax.Array, k_T1I: jax.Array, weights_TN: jax.Array, *, spec: CacheSpec) -> None:
+        assert isinstance(spec.stores, Indexed)
+        if (top_k := spec.stores.top_k) < self.offsets.shape[1]:
+            first = self.first_visible(spec)
+            self.shared[_PICKED] = dense_pick(
+                q_TNI, k_T1I[:, :, 0], weights_TN, first, self.live, top_k=top_k
+            )
+
     def first_visible(self, spec: CacheSpec) -> jax.Array:
         """The earliest token of its row that each token sees."""
         return jnp.arange(self.offsets.shape[1]) - self.offsets + spec.reach.first(self.offsets)
@@ -133,7 +156,9 @@ class DensePass(Pass):
         values = k_TKH[..., : spec.stores.value_dim] if v_TKV is None else v_TKV
         how: dict[str, Any] = {"scale": scale, "sinks_N": sinks_N, "softcap": spec.softcap}
         last = self.last_visible(spec)
-        if flash.serves(q_TNH):
+        if (picked := self.picked(spec)) is not None:
+            how["picked_BTP"] = picked
+        elif flash.serves(q_TNH):
             if last is None:
                 return flash.flash_attention(
                     q_TNH, k_TKH, values, self.offsets, self.live, reach=spec.reach, **how
@@ -199,6 +224,11 @@ class PagedPass(Pass):
         sinks_N: jax.Array | None = None,
     ) -> jax.Array:
         (batch,), (pages,) = self.batches, self.pools
+        if (picked := self.picked(spec)) is not None:
+            result, self.pools[0] = self.backend.attend_picked(
+                q_TNH, k_TKH, picked, pages, batch, spec=spec, scale=scale
+            )
+            return result
         attend = self.backend.attend
         if spec.two_way and self.ahead is not None:
             attend = partial(self.backend.attend_both_ways, ahead_T=self.ahead)
@@ -212,6 +242,12 @@ class PagedPass(Pass):
         (batch,), (states,) = self.batches, self.pools
         result, self.pools[0] = self.backend.recur(inputs, weights, states, batch, spec=spec)
         return result
+
+    def pick(self, q_TNI: jax.Array, k_T1I: jax.Array, weights_TN: jax.Array, *, spec: CacheSpec) -> None:
+        (batch,), (pages,) = self.batches, self.pools
+        self.shared[_PICKED], self.pools[0] = self.backend.pick(
+            q_TNI, k_T1I, weights_TN, pages, batch, spec=spec
+        )
 
 
 @partial(jax.jit, static_argnames="backend")

@@ -5,6 +5,7 @@ from typing import Any
 
 from tpu_models.models.architecture import Architecture
 from tpu_models.models.deepseek_v3 import DEEPSEEK_V3
+from tpu_models.models.deepseek_v32 import DEEPSEEK_V32, GLM5
 from tpu_models.models.gemma3.text import GEMMA3, GEMMA3_TEXT
 from tpu_models.models.gemma4.text import GEMMA4, GEMMA4_TEXT
 from tpu_models.models.glm4_moe import GLM4_MOE
@@ -32,7 +33,7 @@ from weight_mapping.errors import ConfigError
 _KNOWN = [LLAMA, LLAMA4, QWEN2, QWEN2_5_VL, QWEN3, QWEN3_MOE, DEEPSEEK_V3, GPT_OSS]
 _KNOWN += [QWEN3_VL, QWEN3_VL_MOE, SMOLVLM, SMOLLM3, GPT2, GEMMA3, GEMMA3_TEXT, GEMMA4, GEMMA4_TEXT]
 _KNOWN += [MISTRAL, MISTRAL3, MIXTRAL, PHI3, GLM4_MOE, KIMI_K25]
-_KNOWN += [QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE]
+_KNOWN += [QWEN3_NEXT, QWEN3_5, QWEN3_5_MOE, DEEPSEEK_V32, GLM5]
 
 
 def register(architecture: Architecture) -> Architecture:

@@ -11,6 +11,7 @@ from tpu_models.fields import section
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.params import Init
+from tpu_models.models.mtp import Prediction
 from weight_mapping import Ignore, Keep, Rule
 
 Rules = Sequence[Rule | Ignore | Keep]
@@ -75,6 +76,8 @@ class Architecture:
     """For each dialect: what it puts before a name, by the longest start of the name that it lists."""
     renames: Sequence[Rule] = ()
     """The rules by which transformers' modules differ from ours in memory too. Adapters follow them."""
+    prediction: Prediction | None = None
+    """Its multi-token prediction layer, if checkpoints may hold one."""
 
     def create(self, config: Mapping[str, Any], dtype: jax.typing.DTypeLike) -> CausalLM:
         """The abstract model that a config.json describes."""

@@ -1,7 +1,9 @@
 """DeepSeek V3 and R1."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from tpu_models.fields import Count, Size
 from tpu_models.layers import Block, CausalLM, DecoderConfig, Experts, Frozen, GatedMLP, Init, Router, Spec
 from tpu_models.layers.mla import LatentAttention, LatentConfig
 from tpu_models.models.architecture import DECODER, EXPERTS, GATED_MLP, Architecture, Rules
+from tpu_models.models.mtp import Prediction
 from weight_mapping import Ignore, Rule
 
 
@@ -113,4 +116,26 @@ def rules(config: DeepseekV3Config) -> Rules:
     )
 
 
-DEEPSEEK_V3 = Architecture(("DeepseekV3ForCausalLM", "deepseek_v3"), DeepseekV3Config, build, rules)
+def prediction(attention: Callable[[Any, Init], Any]) -> Prediction:
+    """The layer after the model's last. The embedding and the head that it stores repeat the model's."""
+
+    def block(config: RoutingConfig, init: Init) -> Block:
+        return Block(config, init, attention(config, init), DeepseekMoe(config, init))
+
+    def rename(config: RoutingConfig, name: str) -> str | None:
+        found = re.fullmatch(rf"(?:model\.|language_model\.)*layers\.{config.num_hidden_layers}\.(.*)", name)
+        if not found or found[1].startswith(("embed_tokens.", "shared_head.head.")):
+            return None
+        outside = found[1].startswith(("enorm.", "hnorm.", "eh_proj.", "shared_head."))
+        return found[1].removeprefix("shared_head.") if outside else f"layers.0.{found[1]}"
+
+    return Prediction(block, rename)
+
+
+DEEPSEEK_V3 = Architecture(
+    ("DeepseekV3ForCausalLM", "deepseek_v3"),
+    DeepseekV3Config,
+    build,
+    rules,
+    prediction=prediction(LatentAttention),
+)

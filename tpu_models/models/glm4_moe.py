@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tpu_models.fields import Count, Positive, Size
 from tpu_models.layers import Attention, Block, CausalLM, GatedMLP, Init
 from tpu_models.models.architecture import ATTENTION, DECODER, QK_NORM, Architecture, Rules
-from tpu_models.models.deepseek_v3 import DeepseekMoe, RoutingConfig, routing_rules
+from tpu_models.models.deepseek_v3 import DeepseekMoe, RoutingConfig, prediction, routing_rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +24,14 @@ class Glm4MoeConfig(RoutingConfig):
     first_k_dense_replace: Count = 1
 
 
+def attention(config: Glm4MoeConfig, init: Init) -> Attention:
+    return Attention(config, init, qk_norm=config.use_qk_norm, out_bias=False)
+
+
 def build(config: Glm4MoeConfig, init: Init) -> CausalLM:
     def block(index: int) -> Block:
         mlp = GatedMLP(config, init) if index < config.first_k_dense_replace else DeepseekMoe(config, init)
-        return Block(config, init, Attention(config, init, qk_norm=config.use_qk_norm, out_bias=False), mlp)
+        return Block(config, init, attention(config, init), mlp)
 
     return CausalLM(config, init, [block(index) for index in range(config.num_hidden_layers)])
 
@@ -36,4 +40,6 @@ def rules(config: Glm4MoeConfig) -> Rules:
     return (*DECODER, *ATTENTION, *QK_NORM, *routing_rules(config))
 
 
-GLM4_MOE = Architecture(("Glm4MoeForCausalLM", "glm4_moe"), Glm4MoeConfig, build, rules)
+GLM4_MOE = Architecture(
+    ("Glm4MoeForCausalLM", "glm4_moe"), Glm4MoeConfig, build, rules, prediction=prediction(attention)
+)

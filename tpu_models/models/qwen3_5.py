@@ -10,7 +10,7 @@ from tpu_models.layers.delta import GatedDeltaNet
 from tpu_models.layers.rope import rope_settings
 from tpu_models.models.architecture import Architecture, Rules
 from tpu_models.models.qwen2_5_vl.text import PREFIXES, ThreeAxisAttention
-from tpu_models.models.qwen3_next import RULES, GatedAttention, Qwen3NextConfig, blocks
+from tpu_models.models.qwen3_next import RULES, GatedAttention, Qwen3NextConfig, blocks, prediction
 from tpu_models.models.qwen3_vl.text import Qwen3VL, interleaved_axes
 from tpu_models.models.qwen3_vl.vision import Tower, TowerConfig, tower_rules
 from weight_mapping import Ignore
@@ -74,7 +74,12 @@ def rules(config: Qwen35Config) -> Rules:
 
 _NAMES = ("Qwen3_5{}ForConditionalGeneration", "Qwen3_5{}ForCausalLM")
 QWEN3_5 = Architecture(
-    (*(name.format("") for name in _NAMES), "qwen3_5", "qwen3_5_text"), Qwen35Config, build, rules, PREFIXES
+    (*(name.format("") for name in _NAMES), "qwen3_5", "qwen3_5_text"),
+    Qwen35Config,
+    build,
+    rules,
+    PREFIXES,
+    prediction=prediction(Qwen35Attention),
 )
 QWEN3_5_MOE = Architecture(
     (*(name.format("Moe") for name in _NAMES), "qwen3_5_moe", "qwen3_5_moe_text"),
@@ -82,4 +87,5 @@ QWEN3_5_MOE = Architecture(
     build,
     rules,
     PREFIXES,
+    prediction=prediction(Qwen35Attention),
 )

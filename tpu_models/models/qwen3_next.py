@@ -1,5 +1,6 @@
 """Qwen3-Next: layers of the gated delta rule, with gated attention in every fourth."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from tpu_models.layers import Attention, Block, CausalLM, GatedMLP, Init, Linear
 from tpu_models.layers.delta import DeltaConfig, GatedDeltaNet
 from tpu_models.layers.linear import project
 from tpu_models.models.architecture import ATTENTION, DECODER, EXPERTS, GATED_MLP, QK_NORM, Architecture
+from tpu_models.models.mtp import Prediction
 from tpu_models.models.qwen3_moe import Qwen3Moe, Qwen3MoeConfig
 from weight_mapping import Ignore, Rule
 
@@ -104,6 +106,21 @@ def build(config: Qwen3NextConfig, init: Init) -> CausalLM:
     return CausalLM(config, init, blocks(config, init, GatedAttention, PackedDeltaNet), norm=OffsetRMSNorm)
 
 
+_OUTER = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
+
+
+def prediction(attention: Callable[..., Any]) -> Prediction:
+    """The tensors under `mtp`, whose block always attends."""
+
+    def rename(config: Qwen3NextConfig, name: str) -> str | None:
+        found = re.fullmatch(r"(?:model\.)?mtp\.(?!layers\.[1-9])(\w+)(\..*)", name)
+        return _OUTER.get(found[1], found[1]) + found[2] if found else None
+
+    return Prediction(
+        lambda config, init: block(config, init, 0, attention(config, init)), rename, OffsetRMSNorm
+    )
+
+
 RULES = (
     *(*DECODER, *ATTENTION, *QK_NORM, *GATED_MLP, *EXPERTS),
     Rule("{L}.linear_attn.in_proj_{p:qkvz|ba|qkv|z|b|a}.weight"),
@@ -113,4 +130,10 @@ RULES = (
     Rule("{L}.mlp.shared_expert.{p:gate|up|down}_proj.weight"),
     Ignore(r"(model\.)?mtp\..*", why="the multi-token prediction layer"),
 )
-QWEN3_NEXT = Architecture(("Qwen3NextForCausalLM", "qwen3_next"), Qwen3NextConfig, build, RULES)
+QWEN3_NEXT = Architecture(
+    ("Qwen3NextForCausalLM", "qwen3_next"),
+    Qwen3NextConfig,
+    build,
+    RULES,
+    prediction=prediction(GatedAttention),
+)

@@ -44,6 +44,8 @@ class Plan:
     kv_cache_bytes_per_chip: int = 0
     kv_cache_tokens: int = 0
     """On the whole slice, if every layer keeps every token. Windows and chunks keep fewer."""
+    recurrent_states: int = 0
+    """On the whole slice. Their bytes count among the cache's."""
     max_model_len: int = 0
     decode_tokens_per_second_bound: float | None = None
     """For one sequence, if reading the weights were all that took time."""
@@ -117,6 +119,7 @@ def plan(
         result,
         kv_cache_bytes_per_chip=each * deployment.pool_bytes(),
         kv_cache_tokens=sharding.attention_ranks(on) * settings.num_blocks * settings.block_size,
+        recurrent_states=sharding.attention_ranks(on) * settings.num_states,
         max_model_len=settings.max_model_len,
         decode_tokens_per_second_bound=round(
             target.chip.bandwidth / traffic.weight_bytes(deployment.model, on.shape), 1

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from tpu_models import sharding
-from tpu_models.cache import StateSpec
+from tpu_models.cache import Indexed, StateSpec
 from tpu_models.checkpoints.meshes import bytes_per_device
 from tpu_models.engine.engine import Engine
 from tpu_models.engine.settings import Settings
@@ -56,6 +56,10 @@ def cache_bytes(
             continue
         share = Heads(spec.stores.heads, sizes.get("model", 1)).share(spec)
         page = backend.pages(share, 1, settings.block_size, settings.kv_cache_dtype)
+        if isinstance(spec.stores, Indexed):
+            latents, keys = (_bytes(store) / settings.block_size for store in page)
+            total += latents * min(context, spec.stores.top_k) + keys * context
+            continue
         total += _bytes(page) / settings.block_size * (context - spec.reach.first(context - 1))
     return total
 

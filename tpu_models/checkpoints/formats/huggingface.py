@@ -31,7 +31,7 @@ from weight_mapping.rules import Relation
 from weight_mapping.tensor import Tensor
 
 _HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
-_SPARE_BIAS = Ignore(r".*\.bias", why="quantizers write a bias of zeros where the layer has none")
+SPARE_BIAS = Ignore(r".*\.bias", why="quantizers write a bias of zeros where the layer has none")
 _log = logging.getLogger("tpu_models")
 
 
@@ -64,17 +64,15 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
             model = create(config, dtype, stored_dtype)
 
     found = {name: tensor.shape for name, tensor in tensors.items()}
-    rules = (*architecture.rules_for(model.config), *([_SPARE_BIAS] if form else []))
+    rules = (*architecture.rules_for(model.config), *([SPARE_BIAS] if form else []))
     mapping = plan(rules, mapped_shapes(model), found, options)
     spare: dict[str, Any] = {
-        name: tensors[name] for name, why in mapping.ignored.items() if why == _SPARE_BIAS.why
+        name: tensors[name] for name, why in mapping.ignored.items() if why == SPARE_BIAS.why
     }
     if compare:
         _require_zero(spare)
     extras |= spare
-    weights: dict[str, Weight] = {}
-    for link in mapping.links:
-        weights.update(zip(link.targets, _through(link.load, link.sources, tensors), strict=True))
+    weights = mapped(mapping, tensors)
     ignored: dict[str, Any] = {name: tensors[name] for name in mapping.ignored if name not in spare}
     like = {link.sources[0]: link.shape for link in mapping.links}
     dialect = Dialect(mapping.prefixes, like, tied, head_only)
@@ -102,12 +100,25 @@ def export(opened: Opened) -> tuple[Config, dict[str, Tensor]]:
         return config, (
             form.encode(tensors, opened.extras) if form else tensors
         ) | opened.ignored | opened.extras
+    return unquantized(config), tensors | {
+        name: decoded(each, jnp.dtype(opened.dtype)) for name, each in left_out(opened).items()
+    }
+
+
+def mapped(mapping: Plan, tensors: Mapping[str, Any]) -> dict[str, Weight]:
+    """The weights that a plan makes of a checkpoint's tensors."""
+    weights: dict[str, Weight] = {}
+    for link in mapping.links:
+        weights.update(zip(link.targets, _through(link.load, link.sources, tensors), strict=True))
+    return weights
+
+
+def left_out(opened: Opened) -> Mapping[str, Any]:
+    """The tensors that the model has no use for, each quantized one joined with its scales."""
     modules = {name.rpartition(".")[0] for name in opened.ignored}
     extras = {name: each for name, each in opened.extras.items() if name.rpartition(".")[0] in modules}
-    ignored = form.decode(opened.ignored | extras)[0] if form else opened.ignored
-    return unquantized(config), tensors | {
-        name: decoded(each, jnp.dtype(opened.dtype)) for name, each in ignored.items()
-    }
+    form = formats.find(opened.config)
+    return form.decode(opened.ignored | extras)[0] if form else opened.ignored
 
 
 def plan_of(opened: Opened) -> Plan:

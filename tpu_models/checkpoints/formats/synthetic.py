@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,13 +60,7 @@ def make(config: Config, dtype: str) -> Opened:
     def deviation(path: str) -> float:
         return tower if path.partition(".")[0] in model.towers else text
 
-    weights: dict[str, Weight] = {}
-    for path, (_, variable) in variables(model).items():
-        value, fill = variable.get_value(), variable.spec.fill
-        if fill == "normal":
-            weights[path] = Random(value.shape, value.dtype, zlib.crc32(path.encode()), deviation(path))
-        else:
-            weights[path] = InMemory(np.broadcast_to(np.array(_CONSTANTS[fill], value.dtype), value.shape))
+    weights = random_weights(model, deviation)
     stored = declared_dtype(config) if dtype == "auto" else dtype
     opened = Opened(config, model, weights, stored, huggingface.usual_dialect(config))
     if form := formats.find(config):
@@ -74,6 +68,17 @@ def make(config: Config, dtype: str) -> Opened:
         sources = {target: link.sources[0] for link in links for target in link.targets}
         opened.weights = quantize.imitate(model, weights, form, sources.__getitem__, deviation)
     return opened
+
+
+def random_weights(model: Any, deviation: Callable[[str], float] = lambda _: 0.02) -> dict[str, Weight]:
+    weights: dict[str, Weight] = {}
+    for path, (_, variable) in variables(model).items():
+        value, fill = variable.get_value(), variable.spec.fill
+        if fill == "normal":
+            weights[path] = Random(value.shape, value.dtype, zlib.crc32(path.encode()), deviation(path))
+        else:
+            weights[path] = InMemory(np.broadcast_to(np.array(_CONSTANTS[fill], value.dtype), value.shape))
+    return weights
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from flax import nnx
 from jax.sharding import Mesh
 
-from tpu_models.cache import CacheSpec, StateSpec
+from tpu_models.cache import CacheSpec, Indexed, StateSpec
 from tpu_models.distributed import hosts
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend
@@ -39,7 +39,7 @@ def attention_cases(
     """With the heads that one device has."""
     cases = []
     for layer, spec in zip(model.layers, model.cache_specs, strict=True):
-        if not isinstance(spec, CacheSpec):
+        if not isinstance(spec, CacheSpec) or isinstance(spec.stores, Indexed):
             continue
         heads = Heads(spec.stores.heads, 1 if mesh is None else mesh.shape.get("model", 1))
         case = AttentionCase(

@@ -13,7 +13,7 @@ from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed
 from tpu_models.kernels.sharded import across
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.layers.passes import PagedPass
+from tpu_models.layers.passes import FINAL, PagedPass
 from tpu_models.sharding import constrain, named
 
 PENDING = -2
@@ -77,6 +77,7 @@ def programs(
         for payload in batch.payloads:
             x = payload.apply(model, x, pass_)
         hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)
+        pass_.streams[FINAL] = hidden
         tapped = jnp.concatenate([pass_.streams[layer] for layer in taps], axis=-1) if taps else None
         return jax.tree.map(lambda x: constrain(x, ("batch",)), (hidden, tapped)), pass_.pools
 

@@ -96,7 +96,7 @@ class Runner:
 
     def set_taps(self, taps: tuple[int, ...]) -> None:
         if self.proposer.taps:
-            raise Error("An engine that drafts with Eagle3 cannot give the states of other layers.")
+            raise Error("An engine that drafts with a model cannot give the states of other layers.")
         self._taps = taps
         self.set_model(self.model)
 

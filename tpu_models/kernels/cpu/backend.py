@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from quantization.tensor import Activations, QuantizedTensor, Weight
-from tpu_models.cache import CacheSpec, Chunked, Full, Latent, Sliding, StateSpec
+from tpu_models.cache import CacheSpec, Chunked, Full, Indexed, Latent, Sliding, StateSpec
 from tpu_models.kernels.base import Backend, Kernel, Packed, Pages, Ragged, Resumed, States, Tuned, notice
 from tpu_models.kernels.cpu import library, packing
 from tpu_models.kernels.cpu.arena import Arena
 from tpu_models.kernels.policy import Policy
 from tpu_models.kernels.recurrent.delta import GatedDelta
 from tpu_models.kernels.recurrent.scans import abstract_states, ragged_scan
-from tpu_models.kernels.xla import XlaBackend
+from tpu_models.kernels.xla import NO_SPARSE_KERNEL, XlaBackend
 from weight_mapping.errors import ConfigError
 
 _UNIT = 16
@@ -83,7 +83,7 @@ class CpuBackend(Backend):
         return packed and dataclasses.replace(packed, exact=self._exact)
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
-        if Kernel.attending(spec) in self.failed:
+        if Kernel.attending(spec) in self.failed or isinstance(spec.stores, Indexed):
             return XlaBackend().pages(spec, count, size, dtype)
         if dtype not in _PAGE_BYTES:
             raise ConfigError(f"Pages cannot be {dtype!r}. Use one of {', '.join(_PAGE_BYTES)}.")
@@ -141,6 +141,13 @@ class CpuBackend(Backend):
         call = library.call("attend", self.isa, settings, results, input_output_aliases={0: 1})
         out, data = call(pages.data, q, k, *batch, *rest, scale=np.float32(scale))
         return out.astype(q_TNH.dtype), dataclasses.replace(pages, data=data)
+
+    def pick(self, *arrays: Any, **how: Any) -> tuple[jax.Array, Pages]:
+        return XlaBackend().pick(*arrays, **how)
+
+    def attend_picked(self, *arrays: Any, **how: Any) -> tuple[jax.Array, Pages]:
+        notice(NO_SPARSE_KERNEL)
+        return XlaBackend().attend_picked(*arrays, **how)
 
     def why_no_recurrence(self, spec: StateSpec) -> str | None:
         return None if type(spec) is GatedDelta else super().why_no_recurrence(spec)

@@ -10,20 +10,23 @@ import jax.numpy as jnp
 import qwix
 
 from quantization.tensor import FP8, INT8, Activations
-from tpu_models.cache import CacheSpec, Chunked
+from tpu_models.cache import CacheSpec, Chunked, Indexed, StateSpec
 from tpu_models.kernels.base import (
     AttentionShape,
     ExpertShape,
     Kernel,
     Pages,
     Ragged,
+    Resumed,
+    States,
     TileSizes,
     UpWeights,
     choose_tiles,
     notice,
 )
 from tpu_models.kernels.matmul import per_head_matmul
-from tpu_models.kernels.tpu import attention, expanded, experts, latent, library, limits
+from tpu_models.kernels.recurrent.delta import GatedDelta
+from tpu_models.kernels.tpu import attention, delta, expanded, experts, latent, library, limits
 from tpu_models.kernels.tpu.chips import CHIPS, LANES, Chip
 from tpu_models.kernels.tpu.chunks import by_chunk
 from tpu_models.kernels.tpu.limits import Paging, Tiles
@@ -70,7 +73,7 @@ class TpuBackend(XlaBackend):
         return _paging(spec, size, dtype).obstacle(self.chip, any_size=self.reference)
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
-        if Kernel.attending(spec) in self.failed:
+        if Kernel.attending(spec) in self.failed or isinstance(spec.stores, Indexed):
             return super().pages(spec, count, size, dtype)
         if reason := self.why_no_attention(spec, size, dtype):
             notice(f"Attention runs on plain XLA, which is slower than the TPU kernel: {reason}.")
@@ -160,6 +163,21 @@ class TpuBackend(XlaBackend):
         result, data = expanded.attend(q_TNH, k_T1H, up, pages.data, batch, absorbed=absorbed, **how)
         return result, Pool(data, pages.page_size)
 
+    def why_no_recurrence(self, spec: StateSpec) -> str | None:
+        return delta.obstacle(spec, any_size=self.reference)
+
+    def states(self, spec: StateSpec, count: int) -> States:
+        if isinstance(spec, GatedDelta) and self._recurs(spec):
+            return delta.states(spec, count)
+        return super().states(spec, count)
+
+    def recur(
+        self, inputs: Any, weights: Any, states: States, batch: Resumed, *, spec: StateSpec
+    ) -> tuple[jax.Array, States]:
+        if isinstance(spec, GatedDelta) and self._recurs(spec):
+            return delta.recur(inputs, weights, states, batch, spec=spec, reference=self.reference)
+        return super().recur(inputs, weights, states, batch, spec=spec)
+
     def tile_choices(self, shape: AttentionShape | ExpertShape) -> Sequence[TileSizes]:
         if isinstance(shape, ExpertShape):
             return experts.tile_choices(shape, self.chip)
@@ -189,6 +207,9 @@ class TpuBackend(XlaBackend):
 
     def bandwidth(self) -> float:
         return self.chip.bandwidth or super().bandwidth()
+
+    def _recurs(self, spec: StateSpec) -> bool:
+        return Kernel.RECURRENCE not in self.failed and not self.why_no_recurrence(spec)
 
     def _tiles(self, shape: AttentionShape) -> Tiles:
         return Tiles(*choose_tiles(shape, self.tile_choices(shape), self.tuned))

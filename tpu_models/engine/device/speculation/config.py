@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
+from quantization.tensor import QuantizedTensor
 from tpu_models.checkpoints.checkpoint import Opened
 from tpu_models.engine.requests.params import check_number
 from tpu_models.kernels.policy import Policy
@@ -12,7 +13,12 @@ from tpu_models.layers.decoder import CausalLM
 from weight_mapping.errors import ConfigError
 
 MAX_DRAFTS = 16
-_ONLY = {"eagle3": {"model", "revision", "quantization"}, "ngram": {"prompt_lookup_min", "prompt_lookup_max"}}
+_ONLY = {
+    "eagle3": {"model", "revision", "quantization"},
+    "mtp": {"quantization"},
+    "ngram": {"prompt_lookup_min", "prompt_lookup_max"},
+}
+_DEFAULT_DRAFTS = {"eagle3": 4, "mtp": 3, "ngram": 7}
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,9 @@ class SpeculativeConfig:
         given = {key: value for key, value in given.items() if value is not None}
         method = str(given.setdefault("method", "eagle3" if "model" in given else None))
         if method not in _ONLY:
-            raise ConfigError(f"The `method` of `speculative_config` must be eagle3 or ngram, not {method}.")
+            raise ConfigError(
+                f"The `method` of `speculative_config` must be mtp, eagle3 or ngram, not {method}."
+            )
         known = {"method", "num_speculative_tokens"} | _ONLY[method]
         if unknown := given.keys() - known:
             raise ConfigError(f"{method} takes no `{unknown.pop()}`. It takes {', '.join(sorted(known))}.")
@@ -56,19 +64,26 @@ class SpeculativeConfig:
 
     @property
     def max_drafts(self) -> int:
-        return self.num_speculative_tokens or (4 if self.method == "eagle3" else 7)
+        return self.num_speculative_tokens or _DEFAULT_DRAFTS[self.method]
 
-    def open_draft(self, target: CausalLM, policy: Policy) -> Opened | None:
+    def open_draft(self, target: CausalLM, policy: Policy, source: Opened | None = None) -> Opened | None:
         """From headers alone, so that a draft that does not fit is refused before the target loads."""
         from tpu_models.checkpoints.formats.eagle3 import open_draft
+        from tpu_models.checkpoints.formats.mtp import open_predictor
         from tpu_models.checkpoints.quantized import quantize
 
-        if self.method != "eagle3":
+        if self.method == "ngram":
             return None
-        draft = open_draft(self.model, target, revision=self.revision)
+        if self.method == "mtp":
+            draft = open_predictor(target, source)
+        else:
+            draft = open_draft(self.model, target, revision=self.revision)
         recipe = self.quantization
         if recipe == "auto":
-            recipe = "none" if target.embed_tokens.dtype == "float32" else policy.draft_quantization
+            quantized = any(isinstance(weight, QuantizedTensor) for weight in draft.weights.values())
+            recipe = (
+                "none" if quantized or target.embed_tokens.dtype == "float32" else policy.draft_quantization
+            )
         if recipe != "none":
             draft.weights = quantize.apply(draft.model, draft.weights, recipe)
         return draft

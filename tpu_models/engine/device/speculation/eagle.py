@@ -1,4 +1,4 @@
-"""Drafting with Eagle3 (arXiv 2503.01840), on the device and on pages of its own.
+"""Drafting with a model in the manner of Eagle (arXiv 2503.01840), on the device and on pages of its own.
 
 The draft's position i pairs the target's taps at i with token i + 1. Its pools use a page table of the
 target, so they follow every prefix hit and preemption.
@@ -7,14 +7,14 @@ target, so they follow every prefix hit and preemption.
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from tpu_models.cache import Full
+from tpu_models.cache import CacheSpec, Full
 from tpu_models.engine.device.batches import Buckets, Computed, Placed, assemble, bucket
 from tpu_models.engine.device.pending_tokens import PendingTokens
 from tpu_models.engine.device.programs import (
@@ -34,8 +34,32 @@ from tpu_models.engine.scheduling.plans import StepPlan
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import Backend, Pages
 from tpu_models.layers.decoder import CausalLM
-from tpu_models.models.eagle3 import Eagle3
+from tpu_models.layers.passes import Pass
 from tpu_models.sharding import constrain
+
+
+class DraftModel(Protocol):
+    """A module that guesses a target's next tokens: Eagle3, or a multi-token prediction layer."""
+
+    embed_tokens: Any
+    """None where it borrows the target's."""
+    lm_head: Any
+    """None where it borrows the target's. With one of its own, it also has `logits`."""
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target's streams that it reads."""
+
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]: ...
+
+    def fuse(self, taps: jax.Array) -> jax.Array:
+        """The joined taps, as a hidden state of the draft."""
+
+    def step(self, embedded: jax.Array, hidden: jax.Array, pass_: Pass) -> tuple[jax.Array, jax.Array]:
+        """The state that the head takes, and the `hidden` of the next step."""
+
+    def target_ids(self, draft_ids: jax.Array) -> jax.Array: ...
 
 
 class DraftPrograms(NamedTuple):
@@ -95,7 +119,7 @@ def draft_programs(
 
 class EagleProposer(Proposer):
     def __init__(
-        self, target: CausalLM, draft: Eagle3, backend: Backend, mesh: Mesh | None, max_drafts: int
+        self, target: CausalLM, draft: DraftModel, backend: Backend, mesh: Mesh | None, max_drafts: int
     ) -> None:
         self.taps = draft.taps
         self._backend = backend
