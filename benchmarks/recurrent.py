@@ -3,7 +3,7 @@
 python benchmarks/recurrent.py
 
 Decode is stated against a plain read of memory by as many threads, and prefill beside transformers, both in
-bfloat16. Then one recurrent layer, with next to no MLP or vocabulary, decodes after a short and a long context.
+bfloat16. Then one recurrent layer, with a tiny MLP and vocabulary, decodes after a short and a long context.
 """
 
 import argparse

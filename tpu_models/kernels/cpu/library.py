@@ -27,13 +27,18 @@ def _load() -> ctypes.CDLL | str:
     if not PATH.exists():
         return f"The native CPU kernels were not built. {_REMEDY}"
     try:
-        library = ctypes.CDLL(str(PATH))
+        return ctypes.CDLL(str(PATH))
     except OSError as error:
         return f"The native CPU kernels do not load ({error}). {_REMEDY}"
-    for name in ("matmuls", "grouped_matmul", "rows", "attend", "delta"):
-        symbol = f"tpu_models_{name}"
-        jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(library, symbol)), platform="cpu")
-    return library
+
+
+@functools.cache
+def _registered(name: str) -> str:
+    symbol = f"tpu_models_{name}"
+    if not hasattr(_load(), symbol):
+        raise ConfigError(f"The native CPU kernels were built from older sources. {_REMEDY}")
+    jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(_load(), symbol)), platform="cpu")
+    return symbol
 
 
 def available() -> bool:
@@ -73,5 +78,5 @@ def choose(isa: str | None) -> str:
 
 def call(name: str, isa: str, settings: Sequence[int], results: Any, **options: Any) -> Callable[..., Any]:
     """A handler of native/handlers.cc, as a function of its arrays."""
-    handler = jax.ffi.ffi_call(f"tpu_models_{name}", results, **options)
+    handler = jax.ffi.ffi_call(_registered(name), results, **options)
     return functools.partial(handler, settings=np.array([ISAS.index(isa), *settings], np.int64))
