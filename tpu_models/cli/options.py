@@ -64,6 +64,7 @@ class EngineFlags:
     ] = None
     max_lora_rank: Annotated[int | None, _engine("Keep slots for adapters up to this rank.")] = None
     max_loras: Annotated[int | None, _engine("The most adapters in a step.")] = None
+    logprobs_mode: Annotated[str, _engine("raw_logprobs, or processed_logprobs as sampled.")] = "raw_logprobs"
     reply_format: Annotated[str, _engine("The markup of thinking and tool calls, if not the template's.")] = (
         "auto"
     )

@@ -1,7 +1,7 @@
 """Wiring a frontend and an engine together from the arguments of `LLM`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -21,6 +21,7 @@ from tpu_models.engine.device.lora import AdapterSlots
 from tpu_models.engine.device.runner import Runner
 from tpu_models.engine.device.speculation.config import SpeculativeConfig
 from tpu_models.engine.device.speculation.speculator import Speculator
+from tpu_models.engine.device.steering import Steering
 from tpu_models.engine.engine import Engine
 from tpu_models.engine.frontend.frontend import Frontend
 from tpu_models.engine.frontend.generation_config import Defaults
@@ -28,6 +29,7 @@ from tpu_models.engine.frontend.multimodal import Attacher
 from tpu_models.engine.frontend.pooler_config import checked_options
 from tpu_models.engine.frontend.pooling import Pooler
 from tpu_models.engine.frontend.replies.registry import check_format_name
+from tpu_models.engine.frontend.taps import Taps
 from tpu_models.engine.frontend.tokenizer import Tokenizer
 from tpu_models.engine.requests.params import check_number
 from tpu_models.engine.settings import Settings
@@ -50,6 +52,7 @@ class Options:
     mm_processor_kwargs: Mapping[str, Any] | None
     reply_format: str
     pooler_config: Mapping[str, Any] | None
+    taps: Sequence[str] | None
     seed: int | None
 
 
@@ -64,6 +67,7 @@ def build(
     pooling = checked_options(options.pooler_config)
     model, opened, mesh = _open(source, loading, options)
     pooler = Pooler(model, pooling)
+    taps = Taps(options.taps, len(model.layers), model.config.hidden_size)
     if speculation:
         pooler.check_task("generate")
     backend = choose_backend(options.backend, mesh, exact=model.embed_tokens.dtype == "float32")
@@ -102,6 +106,7 @@ def build(
         attacher,
         defaults,
         pooler,
+        taps,
         max_length=runner.settings.max_model_len,
         vocab_size=model.config.vocab_size,
         reply_format=options.reply_format,
@@ -109,7 +114,11 @@ def build(
         read_adapter=slots.read if slots else None,
         timed_grammars=not hosts.spans_hosts(mesh),  # The hosts' clocks would disagree.
     )
-    return frontend, Engine(runner, frontend.open_completions)
+    engine = Engine(runner, frontend.open_completions)
+    if taps.blocks:
+        engine.set_taps(tuple(block + 1 for block in taps.blocks.values()))
+        engine.add_input(Steering(taps.blocks, taps.width))
+    return frontend, engine
 
 
 def _open(

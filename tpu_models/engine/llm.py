@@ -61,6 +61,9 @@ class LLM:
             `qwen` or `harmony`. `auto` tells from the chat template.
         pooler_config: For `embed`: a `pooling_type` (`LAST`, `MEAN` or `CLS`) and whether to `normalize`. By
             default the checkpoint's own, or else the last token, normalized.
+        logprobs_mode: `raw_logprobs` are the model's own. `processed_logprobs` are those that tokens are
+            sampled with, after penalties, grammars, the temperature and truncation.
+        taps: The blocks, such as `layers.10`, whose outputs requests may `steer` or `capture`.
         backend: `cpu` for the native kernels, `xla` for plain XLA, or `auto`.
         seed: Makes the requests that have no seed of their own repeatable.
     """
@@ -91,6 +94,8 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         reply_format: str = "auto",
         pooler_config: Mapping[str, Any] | None = None,
+        logprobs_mode: str = "raw_logprobs",
+        taps: Sequence[str] | None = None,
         backend: str = "auto",
         seed: int | None = None,
     ) -> None:
@@ -104,6 +109,7 @@ class LLM:
             enable_prefix_caching=enable_prefix_caching,
             max_lora_rank=max_lora_rank,
             max_loras=max_loras,
+            logprobs_mode=logprobs_mode,
         )
         loading = {
             "dtype": dtype,
@@ -122,6 +128,7 @@ class LLM:
             mm_processor_kwargs=mm_processor_kwargs,
             reply_format=reply_format,
             pooler_config=pooler_config,
+            taps=taps,
             seed=seed,
         )
         self.frontend, self.engine = build(model, loading, settings, options)

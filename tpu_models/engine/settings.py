@@ -19,6 +19,7 @@ from weight_mapping.files import readable
 
 _log = logging.getLogger("tpu_models")
 _KV_DTYPES = ("auto", "int8", "fp8", "bfloat16", "float16", "float32")
+_LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 _LIMITS = {
     "max_model_len": 2**30,
     "max_num_seqs": 2**14,
@@ -42,6 +43,7 @@ class Settings:
     """Pages for each layer. Layers that need fewer leave theirs to the others."""
     kv_cache_dtype: str = "auto"
     enable_prefix_caching: bool = True
+    logprobs_mode: str = "raw_logprobs"
     max_lora_rank: int = 0
     """Zero for an engine without slots for adapters."""
     max_loras: int = 4
@@ -68,6 +70,8 @@ class Settings:
             raise ConfigError(
                 f"`kv_cache_dtype` must be {' or '.join(_KV_DTYPES)}, not {given['kv_cache_dtype']!r}."
             )
+        if (mode := given.get("logprobs_mode", cls.logprobs_mode)) not in _LOGPROBS_MODES:
+            raise ConfigError(f"`logprobs_mode` must be {' or '.join(_LOGPROBS_MODES)}, not {mode!r:.80}.")
         return cls(**given)
 
     def for_model(self, config: DecoderConfig, dtype: str, backend: Backend) -> "Settings":

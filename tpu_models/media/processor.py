@@ -49,7 +49,7 @@ class Processor(ABC):
 
     @abstractmethod
     def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
-        """`options` override the checkpoint's settings. Refuses what would take more than `max_tokens` tokens."""
+        """`options` override the checkpoint's settings. Refuses what would take more than `max_tokens`."""
 
     @abstractmethod
     def placeholder(self, kind: str) -> int | None:

@@ -78,6 +78,10 @@ def programs(
             x = payload.apply(model, x, pass_)
         hidden = model.decode(jnp.where(batch.live[:, None], x, 0), pass_)
         pass_.streams[FINAL] = hidden
+        if (
+            term := pass_.additions.get(len(model.layers) - 1)
+        ) is not None:  # No later layer has recorded it.
+            pass_.streams[len(model.layers)] = (pass_.streams[len(model.layers)] + term).astype(x.dtype)
         tapped = jnp.concatenate([pass_.streams[layer] for layer in taps], axis=-1) if taps else None
         return jax.tree.map(lambda x: constrain(x, ("batch",)), (hidden, tapped)), pass_.pools
 

@@ -130,11 +130,11 @@ class Runner:
         rows = _sampled_rows(computed.placed)
         waits = []
         for logits, some in self._logits(computed.hidden, rows):
-            tokens = self.sampler.sample(logits, some, result.errors)
+            tokens, reported = self.sampler.sample(logits, some, result.errors)
             tokens.copy_to_host_async()
             counts = [request.params.logprobs for request, _ in some] if special else []
             wanted = any(count is not None for count in counts)
-            waits.append((some, tokens, self.sampler.report(logits, tokens, counts) if wanted else None))
+            waits.append((some, tokens, self.sampler.report(reported(), tokens, counts) if wanted else None))
         speculator = self.speculator
         draft_count = speculator.choose(computed) if speculator else 0
 

@@ -42,6 +42,7 @@ class Sampler:
         self._known: dict[int, tuple[Request, int]] = {}
         """Whose history each slot holds, and up to which length."""
         self._pending = pending
+        self._reports_processed = settings.logprobs_mode == "processed_logprobs"
 
     def warmup(self, logits: jax.Array) -> None:
         restricted = sampling.restrict(logits, self._all_allowed(len(logits)))
@@ -50,12 +51,20 @@ class Sampler:
             submission = Submission([0], SamplingParams(temperature=temperature, presence_penalty=1), 2)
             request = Request(Handle([submission], [[Completion(submission)]], streams=False))
             request.slot = 0
-            self.report(logits, self.sample(restricted, [(request, 0)], {}), [0])
+            tokens, reported = self.sample(restricted, [(request, 0)], {})
+            self.report(logits, tokens, [0])
+            self.report(reported(), tokens, [0])
         self._pending.tokens = kept
         self.report(logits, np.zeros(len(logits), np.int32), [0])
 
-    def sample(self, logits: jax.Array, rows: Sequence[Row], errors: dict[Request, Exception]) -> jax.Array:
-        """A request whose grammar fails is entered in `errors`, and its token is of no use."""
+    def sample(
+        self, logits: jax.Array, rows: Sequence[Row], errors: dict[Request, Exception]
+    ) -> tuple[jax.Array, Callable[[], jax.Array]]:
+        """The tokens, and a function for the logits to report.
+
+        A request whose grammar fails is entered in `errors`, and its token is of no use.
+        """
+        raw = logits
         special = [request for request, _ in rows if not request.plain]
         if any(request.completion.constraint for request in special):
             logits = self._restrict(logits, rows, errors)
@@ -66,7 +75,7 @@ class Sampler:
         tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
         indices = self._pending.indices(rows)
         self._pending.write(column(indices, size, np.int32, self._pending.size), tokens)
-        return tokens
+        return tokens, lambda: sampling.processed(logits, filters) if self._reports_processed else raw
 
     def report(
         self, logits: jax.Array, tokens: Any, counts: Sequence[int | None]

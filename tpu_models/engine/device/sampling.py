@@ -68,10 +68,7 @@ def sample(logits_RV: jax.Array, filters: Filters) -> jax.Array:
 
     `top_p` is met by rejection: a draw outside the nucleus also rules out every token that is no likelier.
     """
-    temperature = jnp.maximum(filters.temperature, 1e-30)[:, None]
-    odds_RV = jnp.exp((logits_RV - logits_RV.max(-1, keepdims=True)) / temperature)
-    kept = (odds_RV >= filters.min_p[:, None]) & (logits_RV >= _kth_largest(logits_RV, filters.top_k))
-    odds_RV = jnp.pad(jnp.where(kept, odds_RV, 0), ((0, 0), (0, -logits_RV.shape[1] % _BLOCK)))
+    odds_RV = jnp.pad(_tempered(logits_RV, filters)[1], ((0, 0), (0, -logits_RV.shape[1] % _BLOCK)))
     nucleus = filters.top_p * odds_RV.sum(-1)
     keys = jax.vmap(jax.random.fold_in)(
         jax.random.wrap_key_data(filters.seed, impl="threefry2x32"), filters.step
@@ -87,6 +84,35 @@ def sample(logits_RV: jax.Array, filters: Filters) -> jax.Array:
     best = greedy(logits_RV)
     state = ((filters.temperature == 0) | (best == NO_TOKEN), best, jnp.zeros(len(best)), 0)
     return lax.while_loop(lambda state: ~state[0].all(), attempt, state)[1]
+
+
+@jax.jit
+def processed(logits_RV: jax.Array, filters: Filters) -> jax.Array:
+    """The logits of the distribution that `sample` draws from. A greedy row keeps its own, as in vLLM."""
+    scaled_RV, odds_RV = _tempered(logits_RV, filters)
+    nucleus = filters.top_p[:, None] * odds_RV.sum(-1, keepdims=True)
+
+    def narrow(bit: jax.Array, floor: jax.Array) -> jax.Array:
+        """Finds, bit by bit, the greatest odds above which the nucleus is still full."""
+        trial = floor | (1 << 30) >> bit
+        above = jnp.where(odds_RV > lax.bitcast_convert_type(trial, jnp.float32), odds_RV, 0)
+        return jnp.where(
+            (above.sum(-1, keepdims=True) >= nucleus) & (filters.top_p[:, None] < 1), trial, floor
+        )
+
+    bits = jnp.where(((filters.top_p < 1) & (filters.temperature > 0)).any(), 31, 0)
+    floor = lax.fori_loop(0, bits, narrow, jnp.zeros(nucleus.shape, jnp.int32))
+    kept = odds_RV > lax.bitcast_convert_type(floor, jnp.float32)
+    return jnp.where(filters.temperature[:, None] > 0, jnp.where(kept, scaled_RV, -jnp.inf), logits_RV)
+
+
+def _tempered(logits_RV: jax.Array, filters: Filters) -> tuple[jax.Array, jax.Array]:
+    """The logits under the temperature, and the odds of the tokens that `min_p` and `top_k` keep."""
+    temperature = jnp.maximum(filters.temperature, 1e-30)[:, None]
+    scaled_RV = (logits_RV - logits_RV.max(-1, keepdims=True)) / temperature
+    odds_RV = jnp.exp(scaled_RV)
+    kept = (odds_RV >= filters.min_p[:, None]) & (logits_RV >= _kth_largest(logits_RV, filters.top_k))
+    return scaled_RV, jnp.where(kept, odds_RV, 0)
 
 
 def _draw(odds_V: jax.Array, floor: jax.Array, key: jax.Array, turn: int) -> tuple[jax.Array, jax.Array]:

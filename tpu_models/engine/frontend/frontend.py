@@ -1,6 +1,7 @@
 """From what a user asks for to submissions, and from a submission to the objects that build its output."""
 
 import functools
+import hashlib
 import os
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,9 @@ from tpu_models.engine.frontend.pooling import Pooler, Task
 from tpu_models.engine.frontend.prompts import checked_tokens, is_conversation, split_prompt
 from tpu_models.engine.frontend.replies.parser import Parser
 from tpu_models.engine.frontend.replies.reply import PLAIN, Reply
+from tpu_models.engine.frontend.taps import Taps
 from tpu_models.engine.frontend.tokenizer import Tokenizer
+from tpu_models.engine.requests.activations import Activations
 from tpu_models.engine.requests.adapter import Adapter
 from tpu_models.engine.requests.completion import Completion
 from tpu_models.engine.requests.params import SamplingParams, check_number, with_defaults
@@ -27,6 +30,7 @@ from weight_mapping.errors import ConfigError, InputError
 
 Loras = hub.Source | Sequence[hub.Source | None] | None
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+_Resolved = tuple[SamplingParams, Any, dict[str, Any]]
 
 
 class Frontend:
@@ -38,6 +42,7 @@ class Frontend:
         attacher: Attacher,
         defaults: Defaults,
         pooler: Pooler,
+        taps: Taps,
         *,
         max_length: int,
         vocab_size: int,
@@ -50,6 +55,7 @@ class Frontend:
         self.attacher = attacher
         self.defaults = defaults
         self.pooler = pooler
+        self._taps = taps
         self.max_length = max_length
         self.vocab_size = vocab_size
         self.chat = Chat(tokenizer, attacher, max_length, reply_format)
@@ -149,7 +155,11 @@ class Frontend:
         for index in range(len(submission.seeds)):
             text = self._detokenizer(submission)
             parse = text.parse if isinstance(text, Parser) else None
-            completions.append(Completion(submission, index, text, constraint(), parse))
+            completion = Completion(submission, index, text, constraint(), parse)
+            if capture := submission.params.capture:
+                columns = self._taps.columns(capture)
+                completion.activations = Activations(columns, len(submission.tokens), self._taps.width)
+            completions.append(completion)
         return completions
 
     def _submissions(
@@ -159,12 +169,12 @@ class Frontend:
         adapters: Sequence[Adapter | None],
         replies: Sequence[Reply],
     ) -> Iterator[Submission]:
-        resolved: dict[int, tuple[SamplingParams, Any]] = {}
+        resolved: dict[int, _Resolved] = {}
         grammars: dict[tuple[int, int], str | None] = {}
         for prompt, given, adapter, reply in zip(prompts, each_params, adapters, replies, strict=True):
             if id(given) not in resolved:
                 resolved[id(given)] = self._resolve(given)
-            params, form = resolved[id(given)]
+            params, form, vectors = resolved[id(given)]
             text, tokens = split_prompt(prompt)
             if text is not None and tokens is None:
                 special = isinstance(prompt, str) or prompt.get("add_special_tokens", True)
@@ -185,19 +195,27 @@ class Frontend:
                 adapter=adapter,
                 grammar=grammars[key],
                 markup=reply.markup,
+                readout="states" if params.capture else None,
+                extras=vectors,
             )
 
-    def _resolve(self, params: SamplingParams | None) -> tuple[SamplingParams, Any]:
-        """The parameters with the model's defaults, and apart from them their `structured_outputs`."""
+    def _resolve(self, params: SamplingParams | None) -> _Resolved:
+        """The parameters with the model's defaults, and apart from them `structured_outputs` and `steer`."""
         if not isinstance(params, SamplingParams | None):
             raise ConfigError(f"Sampling parameters are a `SamplingParams`, not {params!r:.80}.")
         params = with_defaults(params or SamplingParams(), self.defaults.sampling, self.vocab_size)
         if params.stop:
             self.tokenizer.require()
-        return replace(params, structured_outputs=None), params.structured_outputs
+        self._taps.columns(params.capture or ())
+        vectors = self._taps.vectors(params.steer or {})
+        return replace(params, structured_outputs=None, steer=None), params.structured_outputs, vectors
 
     def _seed(self, params: SamplingParams, index: int) -> int:
-        return self._seeds.getrandbits(64) if params.seed is None else (int(params.seed) + index) % 2**64
+        """Later completions hash the seed, so that they repeat none of a neighbouring seed's."""
+        if params.seed is None:
+            return self._seeds.getrandbits(64)
+        seed = int(params.seed) % 2**64
+        return int.from_bytes(hashlib.sha256(b"%d %d" % (seed, index)).digest()[:8]) if index else seed
 
     @functools.cached_property
     def _end_tokens(self) -> tuple[int, ...]:

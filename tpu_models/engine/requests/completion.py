@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from tpu_models.engine.requests.activations import Activations
 from tpu_models.engine.requests.logprobs import Packed
 from tpu_models.engine.requests.outputs import CompletionOutput
 from tpu_models.engine.requests.submission import Submission
@@ -42,7 +43,7 @@ class Completion:
     __slots__ = (
         *("index", "constraint", "token_ids", "logprobs", "prompt_logprobs", "readouts", "cached_tokens"),
         *("finish_reason", "stop_reason", "error", "_params", "_end_tokens", "_max_tokens", "_text"),
-        *("_parse", "_decoded_tokens", "_taken_tokens", "_taken_characters"),
+        *("_parse", "_decoded_tokens", "_taken_tokens", "_taken_characters", "activations"),
     )
 
     def __init__(
@@ -63,6 +64,7 @@ class Completion:
             self.prompt_logprobs = [None] * submission.first_scored
         self.readouts: list[tuple[int, np.ndarray]] = []
         """Rows for consecutive positions, each run with its first position."""
+        self.activations: Activations | None = None
         self.cached_tokens: int | None = None
         """The prompt tokens that the prefix cache had when the sequence first ran."""
         self.finish_reason: str | None = None

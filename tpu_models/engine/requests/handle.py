@@ -88,7 +88,12 @@ class Handle:
         if self.submissions[delta.prompt].params.logprobs is not None:
             delta.logprobs = completion.logprobs
             completion.logprobs = []
-        delta.readouts = completion.readouts
+        if completion.activations:
+            delta.output.activations = completion.activations.take(
+                completion.readouts, len(completion.token_ids)
+            )
+        else:
+            delta.readouts = completion.readouts
         completion.readouts = []
 
     def _must_wait(self) -> bool:

@@ -1,8 +1,10 @@
 """What the engine returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
+
+import numpy as np
 
 T = TypeVar("T")
 
@@ -59,6 +61,8 @@ class CompletionOutput:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_deltas: Sequence[ToolCallDelta] = field(default=(), repr=False, compare=False)
     """In a stream, the calls as they are written."""
+    activations: Mapping[str, np.ndarray] | None = field(default=None, repr=False, compare=False)
+    """For each block in `capture`, float32 rows for the prompt and for all generated tokens but the last."""
 
     @property
     def cumulative_logprob(self) -> float | None:

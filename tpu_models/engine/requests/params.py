@@ -92,9 +92,9 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
-    """How many of the likeliest tokens to report beside the chosen one, before any penalty or temperature."""
+    """How many of the likeliest tokens to report beside the chosen one. See `logprobs_mode` of `LLM`."""
     prompt_logprobs: int | None = None
-    """The same for the prompt. In both, -1 reports the whole vocabulary."""
+    """The same for the prompt, always raw. In both, -1 reports the whole vocabulary."""
     logit_bias: Mapping[int, float] | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -102,8 +102,19 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
+    steer: Mapping[str, Any] | None = None
+    """By the name of one of the engine's `taps`, a vector to add to that block's output at every position."""
+    capture: Sequence[str] | None = None
+    """The taps whose outputs come back as `activations`."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.steer, Mapping | None):
+            raise ConfigError(f"`steer` is a dict from a block's name to a vector, not {self.steer!r:.80}.")
+        self.capture = [self.capture] if isinstance(self.capture, str) else self.capture
+        if not isinstance(self.capture, list | tuple | None) or not all(
+            isinstance(x, str) for x in self.capture or ()
+        ):
+            raise ConfigError(f"`capture` is a list of blocks' names, not {self.capture!r:.80}.")
         for field in fields(self):
             if getattr(self, field.name) is None and field.name not in _OPTIONAL:
                 setattr(self, field.name, field.default)

@@ -83,6 +83,6 @@ class Request:
     @property
     def cacheable(self) -> int:
         """How many tokens may come from the prefix cache. The others must be computed for their results."""
-        if self.submission.readout in ("logits", "sum"):
+        if self.submission.readout in ("logits", "sum") or self.params.capture:
             return 0
         return self.unscored.start if self.unscored else len(self.tokens) - 1
