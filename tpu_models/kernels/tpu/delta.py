@@ -39,16 +39,13 @@ def recur(
     reference: bool,
 ) -> tuple[jax.Array, States]:
     """A call keeps one state for each sequence, so a step with snapshots or drafts takes several."""
-    library.load()
-    from tokamax._src.ops.causal_conv1d_gated_delta_rule import api
-
     starts, lengths, sources, keeps_T = map(jnp.asarray, batch)
     tokens = len(keeps_T)
     ends = starts[1:]
     stops_T = next_kept(keeps_T)
     rows = (spec.by_kind(inputs.channels), *(x.reshape(tokens, -1) for x in (inputs.strength, inputs.step)))
     taps = spec.by_kind(weights.taps.swapaxes(0, 1)).T[:, None]
-    kernel = api.IMPLEMENTATIONS["xla" if reference else "mosaic_tpu"]
+    kernel = _kernel(reference)
 
     def visit(carry: Any) -> Any:
         firsts, sources, pool, result = carry
@@ -61,11 +58,9 @@ def recur(
         owner = jnp.sum(index[:, None] >= bounds[1:-1], axis=1)
         span = jnp.where(index < bounds[-1], firsts[order][owner] + index - bounds[owner], tokens)
         singles = jnp.sum(counts == 1)
-        if reference:  # It reads a state where it writes it.
-            pool = tuple(each.at[targets].set(each[sources]) for each in pool)
         pool, y = kernel(
             *(x.astype(jnp.float32).at[span].get(mode="fill", fill_value=0) for x in rows),
-            *pool,
+            pool,
             taps.astype(jnp.float32),
             None,
             weights.log_rate.ravel(),
@@ -87,3 +82,20 @@ def recur(
     carry = (starts[:-1], sources, tuple(pool), jnp.zeros((tokens, spec.heads, spec.width), jnp.float32))
     _, _, pool, result = lax.while_loop(lambda carry: jnp.any(carry[0] < ends), visit, carry)
     return result, pool
+
+
+def _kernel(reference: bool) -> Any:
+    """Beneath tokamax's op, which refuses to be traced where there is no TPU."""
+    library.load()
+    from tokamax._src.ops.causal_conv1d_gated_delta_rule import wrapper
+    from tokamax._src.ops.causal_conv1d_gated_delta_rule.reference import run_jax_gdn_attention_local_ref
+
+    def plain(qkv: Any, b: Any, a: Any, pool: States, *rest: Any, **sizes: int) -> Any:
+        """It reads a state where it writes it."""
+        *weights, bounds, targets, distribution, lengths, sources = rest
+        pool = (each.at[targets].set(each[sources]) for each in pool)
+        return run_jax_gdn_attention_local_ref(
+            qkv, b, a, *pool, *weights, bounds, targets, distribution, lengths, **sizes
+        )
+
+    return plain if reference else wrapper.fused_conv1d_gdn
