@@ -17,16 +17,16 @@ _SIGMAS = 3
 
 
 def random_weight(
-    name: str, shape: tuple[int, ...], axis: int, layout: Layout, deviation: float = 0.02
+    name: str, shape: tuple[int, ...], axis: int, layout: Layout, deviation: float = 0.02, seed: int = 0
 ) -> Stored:
     """Normal values, in the form that `layout` gives a matrix whose inputs lie along `axis`."""
     inputs = shape[axis]
-    seed = np.uint64(zlib.crc32(name.encode()))
+    key = np.uint64(zlib.crc32(name.encode(), seed))
 
     def codes(index: Index) -> np.ndarray:
         # Each row is a window on one long random sequence, at an offset hashed from the row's number.
         rows = np.ravel_multi_index(np.ogrid[index[:-1]], shape[:-1]).astype(np.uint64)
-        mixed = (rows + (seed << np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (rows + (key << np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
         offsets = (mixed ^ mixed >> np.uint64(29)) % np.uint64(_PERIOD)
         windows = np.lib.stride_tricks.sliding_window_view(_sequence(layout.codes, shape[-1]), shape[-1])
         return windows[offsets.astype(np.intp), index[-1]].view(layout.codes)

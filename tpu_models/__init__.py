@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tpu_models.engine.requests.params import SamplingParams, StructuredOutputsParams
     from tpu_models.evaluation.harness_model import harness_model
     from tpu_models.interpret.capture import capture, intervene
+    from tpu_models.interpret.surgery import init_cache, resize_token_embeddings
     from tpu_models.models import register
     from tpu_models.models.architecture import Architecture
     from tpu_models.training.lora import add_lora, load_lora, merge_lora, save_lora
@@ -32,6 +33,7 @@ __all__ = [
     "capture",
     "count_parameters",
     "harness_model",
+    "init_cache",
     "intervene",
     "load",
     "load_lora",
@@ -40,6 +42,7 @@ __all__ = [
     "merge_lora",
     "pack",
     "register",
+    "resize_token_embeddings",
     "save",
     "save_lora",
 ]
@@ -56,6 +59,7 @@ _HOMES = {
     "capture": "tpu_models.interpret.capture",
     "count_parameters": "tpu_models.checkpoints.variables",
     "harness_model": "tpu_models.evaluation.harness_model",
+    "init_cache": "tpu_models.interpret.surgery",
     "intervene": "tpu_models.interpret.capture",
     "load": "tpu_models.checkpoints.load",
     "load_lora": "tpu_models.training.lora",
@@ -64,6 +68,7 @@ _HOMES = {
     "merge_lora": "tpu_models.training.lora",
     "pack": "tpu_models.training.packing",
     "register": "tpu_models.models",
+    "resize_token_embeddings": "tpu_models.interpret.surgery",
     "save": "tpu_models.checkpoints.save",
     "save_lora": "tpu_models.training.lora",
 }

@@ -40,7 +40,7 @@ def steered_reference(tokens, steer):
         return MODEL(torch.tensor([tokens]), use_cache=False).logits[0], seen
 
 
-@pytest.mark.parametrize("changes", [{}, {"num_blocks": 16}, {"drafts": True}], ids=str)
+@pytest.mark.parametrize("changes", [{}, {"num_blocks": 13, "max_model_len": 40}, {"drafts": True}], ids=str)
 def test_requests_with_other_vectors_share_a_batch_and_no_page(changes):
     steers = [{}, {TAPS[1]: VECTORS[0]}, {TAPS[1]: VECTORS[1]}, dict(zip(TAPS, VECTORS, strict=True))]
     llm = engine(**changes)

@@ -32,6 +32,9 @@ class Origin:
     weights: str
     """`checkpoint`, `random` or `abstract`."""
     dtype: str
+    overrides: Config = field(default_factory=dict, hash=False, repr=False)
+    """What `config` has in place of the folder's own values."""
+    seed: int = 0
 
 
 @dataclass(frozen=True)

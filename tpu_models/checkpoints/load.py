@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 from quantization import formats, recipes
 from quantization.tensor import QuantizedTensor, Stored
 from tpu_models import models, sharding
-from tpu_models.checkpoints.checkpoint import Opened, Origin, check_dtype
+from tpu_models.checkpoints import overrides
+from tpu_models.checkpoints.checkpoint import Config, Opened, Origin, check_dtype
 from tpu_models.checkpoints.formats import huggingface, orbax, synthetic
 from tpu_models.checkpoints.meshes import default_mesh, scattered
 from tpu_models.checkpoints.quantized import quantize
@@ -27,7 +29,7 @@ _WEIGHTS = ("checkpoint", "random", "abstract")
 
 
 def load(
-    source: hub.Source,
+    source: hub.Source | Mapping[str, Any],
     dtype: Any = "auto",
     quantization: Any = None,
     mesh: Any = None,
@@ -36,11 +38,14 @@ def load(
     calibration: str | os.PathLike[str] | None = None,
     language_model_only: bool = False,
     fsdp: bool = False,
+    hf_overrides: Mapping[str, Any] | None = None,
+    seed: int = 0,
 ) -> Any:
     """Load a model, as a plain `nnx.Module`.
 
     Args:
-        source: A hub id, a Hugging Face folder, or a folder that `save` or `tpu-models convert` wrote.
+        source: A hub id, a Hugging Face folder, or a folder that `save` or `tpu-models convert` wrote. For
+            random or abstract weights, also the contents of a config.json as a dict.
         dtype: `float32`, `bfloat16` or `float16`. `auto` keeps float32 and runs all else in bfloat16.
         quantization: A recipe's name, a recipe file or a list of Qwix rules, applied while loading.
         mesh: A JAX mesh, or its sizes, such as `{"expert": 2, "model": 4}`. By default all devices.
@@ -49,6 +54,8 @@ def load(
         calibration: A text file, on which GPTQ tunes the recipe's rounding.
         language_model_only: Leave the vision tower out, unread.
         fsdp: For training: also split the parameters over the mesh axes that split the batch.
+        hf_overrides: Values in place of those in config.json. Fewer layers drop the later ones.
+        seed: For random weights.
     """
     mesh = sharding.make_mesh(mesh)
     opened = open_model(
@@ -59,6 +66,8 @@ def load(
         revision=revision,
         calibration=calibration,
         language_model_only=language_model_only,
+        hf_overrides=hf_overrides,
+        seed=seed,
     )
     mesh = mesh or default_mesh(opened.model, fsdp)
 
@@ -73,7 +82,7 @@ def load(
 
 
 def open_model(
-    source: hub.Source,
+    source: hub.Source | Mapping[str, Any],
     *,
     dtype: Any = "auto",
     quantization: Any = None,
@@ -81,6 +90,8 @@ def open_model(
     revision: str | None = None,
     calibration: str | os.PathLike[str] | None = None,
     language_model_only: bool = False,
+    hf_overrides: Mapping[str, Any] | None = None,
+    seed: int = 0,
     cast: bool = True,
     admit_calibration: Callable[[int], None] | None = None,
 ) -> Opened:
@@ -94,11 +105,19 @@ def open_model(
     if calibration is not None and (quantization is None or weights == "abstract"):
         raise ConfigError("Calibration tunes a recipe on real values: give a quantization, and weights.")
     recipe = None if quantization is None else recipes.resolve(quantization)
+    changes = {} if hf_overrides is None else overrides.as_json(hf_overrides, "`hf_overrides`")
+    if not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+        raise ConfigError(f"`seed` must be a whole number from 0 to {2**32 - 1}, not {seed!r:.80}.")
+    if isinstance(source, Mapping):
+        if weights == "checkpoint":
+            raise ConfigError('A config has no weights. Give `weights="random"` with it.')
+        source = overrides.folder_of(overrides.as_json(source, "The config"))
     path = hub.locate(source, revision, weights=False)
     if weights == "checkpoint" and hub.is_hub_id(source) and not hub.has_weights(path):
-        open_folder(path, dtype, "abstract")  # A config that cannot be used is refused before the download.
+        # A config that cannot be used is refused before the download.
+        open_folder(path, dtype, "abstract", changes)
         path = hub.locate(source, revision)
-    opened = open_folder(path, dtype, weights)
+    opened = open_folder(path, dtype, weights, changes, int(seed))
     if language_model_only:
         opened = without_towers(opened, dtype)
     model = opened.model
@@ -117,20 +136,26 @@ def open_model(
         for name, weight in stored.items():
             if isinstance(weight, Stored) and not isinstance(opened.weights[name], QuantizedTensor):
                 opened.weights[name] = weight if weight.order is None else opened.weights[name]
-    model.origin = Origin(path, opened.config, weights, opened.dtype if dtype == "auto" else dtype)
+    model.origin = Origin(
+        path, opened.config, weights, opened.dtype if dtype == "auto" else dtype, changes, int(seed)
+    )
     return opened
 
 
-def open_folder(path: Path, dtype: str, weights: str) -> Opened:
+def open_folder(path: Path, dtype: str, weights: str, changes: Config, seed: int = 0) -> Opened:
     stamps = _stamps(path) if weights == "checkpoint" else {}
     config = folder.read_config(path)
     if weights != "random" and orbax.holds(path):
         opened = orbax.read(path, config, dtype)
     elif weights != "checkpoint":
-        opened = synthetic.make(config, dtype)
+        opened = synthetic.make(overrides.overridden(config, changes), dtype, seed)
     else:
-        models.find(config)  # An unknown architecture matters more than any fault in its weights.
-        opened = huggingface.read(config, folder.read_tensors(path), dtype)
+        readable = overrides.overridden(config, overrides.as_stored(changes))
+        models.find(readable)  # An unknown architecture matters more than any fault in its weights.
+        opened = huggingface.read(readable, folder.read_tensors(path), dtype)
+    if changes:
+        opened = overrides.refitted(opened, overrides.overridden(opened.config, changes), dtype)
+        overrides.require_known(changes, config, opened.model)
     opened.stamps = stamps
     return opened
 

@@ -68,7 +68,7 @@ def _write(model: Any, config: Config, weights: dict[str, Weight], target: Desti
 def _reopen(origin: Origin) -> Opened | None:
     """The source, for its dialect and for the tensors that the model does not hold."""
     try:
-        source = open_folder(origin.folder, "auto", origin.weights)
+        source = open_folder(origin.folder, "auto", origin.weights, origin.overrides)
         if source.config == origin.config:
             return source
         fault = "Its config has changed."

@@ -43,6 +43,7 @@ class EngineFlags:
     weights: Annotated[str, _model("checkpoint, or random, which needs config.json alone.")] = "checkpoint"
     revision: Annotated[str | None, _model("A branch, tag or commit on the hub.")] = None
     language_model_only: Annotated[bool, _model("Leave out vision.", "--language-model-only")] = False
+    hf_overrides: Annotated[str | None, _model("Values in place of those in config.json, as JSON.")] = None
     mm_processor_kwargs: Annotated[
         str | None, _model('Settings for images and video, as JSON: {"max_pixels": 1000000}.')
     ] = None
@@ -84,6 +85,7 @@ class EngineFlags:
         return asdict(self) | {
             "mesh": parse_mesh(self.mesh),
             "mm_processor_kwargs": parse_json(self.mm_processor_kwargs),
+            "hf_overrides": parse_json(self.hf_overrides),
             "pooler_config": parse_json(self.pooler_config),
             "speculative_config": _speculation(self.speculative_config),
         }

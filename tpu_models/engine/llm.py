@@ -41,7 +41,8 @@ class LLM:
     Args:
         model: A hub id or a folder, whose weights are packed as they load. Or a loaded model, of which the
             engine takes a snapshot.
-        dtype, quantization, mesh, weights, revision, calibration, language_model_only: As for `load`.
+        dtype, quantization, mesh, weights, revision, calibration, language_model_only, hf_overrides: As
+            for `load`.
         tokenizer: A hub id or a folder to take the tokenizer from, if not the model's own.
         tensor_parallel_size: Short for `mesh={"model": size}`.
         max_model_len: The longest sequence. By default the model's context, or what the cache holds.
@@ -79,6 +80,7 @@ class LLM:
         revision: str | None = None,
         calibration: str | os.PathLike[str] | None = None,
         language_model_only: bool = False,
+        hf_overrides: Mapping[str, Any] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         tensor_parallel_size: int | None = None,
         max_model_len: int | None = None,
@@ -118,6 +120,7 @@ class LLM:
             "revision": revision,
             "calibration": calibration,
             "language_model_only": language_model_only,
+            "hf_overrides": hf_overrides,
         }
         options = Options(
             mesh=mesh,

@@ -25,6 +25,7 @@ def capture(
 
     A module's path stands for its output. An attention layer also has `.weights`, and a layer's `experts`
     have `.chosen` and `.weights`. In a pattern, `*` is any one part of a path and `**` any number of them.
+    A pattern that ends in `.input` stands for a module's first argument.
     A module that runs more than once gives a tuple. `edits` are as in `intervene`, and apply first.
     """
     edits = {} if edits is None else edits
@@ -39,7 +40,11 @@ def capture(
         if path
     }
     wanted = [patterns] if isinstance(patterns, str) else list(patterns)
-    matches = {pattern: matching(pattern, sites) for pattern in (*wanted, *edits)}
+    outputs = [site for site, (_, point) in sites.items() if point != probes.INPUT]
+    matches = {
+        pattern: matching(pattern, sites if str(pattern).endswith(f".{probes.INPUT}") else outputs)
+        for pattern in (*wanted, *edits)
+    }
     kept = dict.fromkeys(site for pattern in wanted for site in matches[pattern])
     changes = defaultdict(list)
     for pattern, edit in edits.items():

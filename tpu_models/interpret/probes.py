@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpu_models.cache import CacheSpec
-from tpu_models.kernels.dense import MASKED, capped, einsum, picked_mask
+from tpu_models.kernels.dense import masked_attention, picked_mask
+from tpu_models.layers.masked import MaskedPass
 from tpu_models.layers.moe import Experts
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.vision.tower import SegmentAttention
 
 OUTPUT = ""
+INPUT = "input"
 Hook = Callable[[Any], Any]
 
 
@@ -33,7 +35,7 @@ class Probe:
 
 def points(module: Any) -> tuple[str, ...]:
     """What can be probed in a module."""
-    return _kind(module).points if callable(module) else ()
+    return (*_kind(module).points, INPUT) if callable(module) else ()
 
 
 def attach(module: Any, point: str, hook: Hook, keep: bool) -> None:
@@ -55,6 +57,8 @@ class _Output(nnx.Module):
     probe: Probe
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if arguments:
+            arguments = (self._through(INPUT, arguments[0]), *arguments[1:])
         return self._through(OUTPUT, super().__call__(*arguments, **named))  # type: ignore[misc]
 
     def _through(self, point: str, value: Any) -> Any:
@@ -69,6 +73,7 @@ class _Routing(_Output):
     count: int
 
     def __call__(self, x: jax.Array, chosen: jax.Array, weights: jax.Array, live: Any = None) -> jax.Array:
+        x = self._through(INPUT, x)
         chosen = self._through("chosen", chosen)
         weights = self._through("weights", weights)
         known = (chosen >= 0) & (chosen < self.count)
@@ -83,6 +88,8 @@ class _Attention(_Output):
 
     def __call__(self, *arguments: Any, **named: Any) -> jax.Array:
         def opened(value: Any) -> Any:
+            if isinstance(value, MaskedPass) and "weights" in self.probe.hooks:
+                return replace(value, on_weights=functools.partial(self._through, "weights"))
             if isinstance(value, DensePass) and "weights" in self.probe.hooks:
                 return _OpenPass(**vars(value), hook=functools.partial(self._through, "weights"))
             return value
@@ -99,9 +106,11 @@ class _TowerAttention(_Output):
         if "weights" not in self.probe.hooks:
             return super().attend(q, k, v, segments, longest)  # type: ignore[misc]
         visible = (segments[:, None] == segments) & (segments >= 0)
-        return _attend(
-            q, k, v, visible, q.shape[-1] ** -0.5, None, functools.partial(self._through, "weights")
-        )
+        q, k, v, visible = (x[None] for x in (q, k, v, visible))
+        scale = q.shape[-1] ** -0.5
+        return masked_attention(
+            q, k, v, visible, scale, on_weights=lambda x: self._through("weights", x[0])[None]
+        )[0]
 
 
 @dataclass(kw_only=True)
@@ -123,18 +132,7 @@ class _OpenPass(DensePass):
         if self.live is not None:
             visible &= self.live[:, None] | (key == key[:, None])
         v = k[..., : spec.stores.value_dim] if v is None else v
-        return _attend(q, k, v, visible[:, None], scale, sinks_N, self.hook, spec.softcap)
-
-
-def _attend(
-    q: Any, k: Any, v: Any, visible: Any, scale: float, sinks_N: Any, hook: Hook, softcap: float | None = None
-) -> jax.Array:
-    k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], axis=-2) for x in (k, v))
-    scores = jnp.where(visible, capped(einsum("...tnh,...snh->...nts", q, k) * scale, softcap), MASKED)
-    weights = jax.nn.softmax(scores) * visible
-    if sinks_N is not None:
-        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, axis=-1, keepdims=True) - sinks_N[:, None, None])
-    return einsum("...nts,...snv->...tnv", hook(weights).astype(v.dtype), v).astype(q.dtype)
+        return masked_attention(q, k, v, visible, scale, sinks_N, spec.softcap, self.hook)
 
 
 def _kind(module: nnx.Module) -> type[_Output]:

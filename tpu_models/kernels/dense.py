@@ -86,6 +86,29 @@ def dense_attention(
     return attend(queries) if tiles == 1 else in_pieces(jax.checkpoint(attend), queries, tiles)
 
 
+def masked_attention(
+    q_BTNH: jax.Array,
+    k_BCKH: jax.Array,
+    v_BCKV: jax.Array,
+    visible_BTC: jax.Array,
+    scale: float,
+    sinks_N: jax.Array | None = None,
+    softcap: float | None = None,
+    on_weights: Callable[[jax.Array], jax.Array] | None = None,
+) -> jax.Array:
+    """Makes all the weights `[B, N, T, C]` at once. A token that sees nothing gets zeros."""
+    batch, length, heads, size = q_BTNH.shape
+    q_BTKGH = q_BTNH.reshape(batch, length, k_BCKH.shape[2], -1, size)
+    scores = einsum("btkgh,bckh->bkgtc", q_BTKGH, k_BCKH).reshape(batch, heads, length, -1)
+    scores = jnp.where(visible_BTC[:, None], capped(scores * scale, softcap), MASKED)
+    weights = jax.nn.softmax(scores) * visible_BTC[:, None]
+    if sinks_N is not None:
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, axis=-1, keepdims=True) - sinks_N[:, None, None])
+    weights = (on_weights(weights) if on_weights else weights).astype(v_BCKV.dtype)
+    result = einsum("bkgtc,bckv->btkgv", weights.reshape(batch, *q_BTKGH.shape[2:4], length, -1), v_BCKV)
+    return result.reshape(batch, length, heads, -1).astype(q_BTNH.dtype)
+
+
 def picked_mask(picked_BTP: jax.Array, length: int) -> jax.Array:
     """`[B, T, length]`, true at the listed positions. One of -1 lists nothing."""
     batch, row, _ = jnp.indices(picked_BTP.shape, sparse=True)

@@ -42,10 +42,16 @@ def dense_pick(
         q, weights, first, last = query
         seen = (index >= first[..., None]) & (index <= last[..., None])
         seen = seen if live_BT is None else seen & live_BT[:, None]
-        best, picked = lax.top_k(jnp.where(seen, _scores(q, weights, k_BTI), -jnp.inf), top_k)
-        return jnp.where(best > -jnp.inf, picked, -1)
+        return masked_pick(q, k_BTI, weights, seen, top_k)
 
     return in_pieces(pick, (q_BTNI, weights_BTN, first_BT, index[None]), -(-len(index) // _QUERY_TILE))
+
+
+def masked_pick(
+    q_BTNI: jax.Array, k_BCI: jax.Array, weights_BTN: jax.Array, seen_BTC: jax.Array, top_k: int
+) -> jax.Array:
+    best, picked = lax.top_k(jnp.where(seen_BTC, _scores(q_BTNI, weights_BTN, k_BCI), -jnp.inf), top_k)
+    return jnp.where(best > -jnp.inf, picked, -1)
 
 
 def paged_pick(

@@ -15,6 +15,7 @@ from tpu_models.kernels.dense import capped
 from tpu_models.layers import summary
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.linear import Embedding, LearnedPositions, Linear
+from tpu_models.layers.masked import Cache, CachedPass, MaskedPass
 from tpu_models.layers.norm import Norm, RMSNorm
 from tpu_models.layers.params import Init
 from tpu_models.layers.passes import DensePass, Pass, RecordingPass
@@ -22,7 +23,7 @@ from weight_mapping.errors import ConfigError, InputError
 
 Readout = str | Sequence[str] | Callable[[jax.Array, DensePass], Any]
 
-_NO_CACHE = "a call of the model keeps no cache. To generate, use `tpu_models.LLM`"
+_NO_CACHE = "pass `cache=tpu_models.init_cache(...)`, or generate with `tpu_models.LLM`"
 _ADVICE = {
     "use_cache": _NO_CACHE,
     "past_key_values": _NO_CACHE,
@@ -116,13 +117,14 @@ class CausalLM(nnx.Module):
 
     def __call__(
         self,
-        input_ids: Any,
+        input_ids: Any = None,
         attention_mask: Any = None,
         *,
         position_ids: Any = None,
         segment_ids: Any = None,
         remat: bool = False,
         readout: Readout = "logits",
+        cache: Cache | None = None,
         **inputs: Any,
     ) -> Any:
         """Float32 logits `[B, T, vocab]` for integer tokens `[B, T]`, or what `readout` asks for.
@@ -131,24 +133,37 @@ class CausalLM(nnx.Module):
 
         Args:
             input_ids: The tokens.
-            attention_mask: One at tokens and zero at padding.
+            attention_mask: One at tokens and zero at padding. Or bool `[B, 1, T, T]`, which says what each
+                token sees, in place of the causal mask.
             position_ids: By default they count from zero in each sequence.
             segment_ids: Tokens with different ones do not see each other, which packs sequences in a row.
             remat: A gradient keeps only each layer's input, and computes the layer again.
             readout: `logits`; `hidden`, the states `[B, T, D]` after the final norm; a list of blocks such
                 as `["layers.3"]`, for a dict of their outputs; or a function of the hidden states and the
                 `DensePass`, whose result is returned.
-            inputs: What else the model's processor returns, such as `pixel_values`.
+            cache: From `init_cache`. The tokens follow those that it holds, and the result is a pair with
+                the new cache.
+            inputs: `inputs_embeds` in place of the tokens' embeddings, and what else the model's processor
+                returns, such as `pixel_values`.
         """
         taps = self._taps(readout)
+        own_mask = attention_mask if np.ndim(attention_mask) == 4 else None
+        _check_combination(own_mask, segment_ids, cache, len(self.layers))
+        tokens = _stand_ins(inputs.get("inputs_embeds")) if input_ids is None else input_ids
+        padding = attention_mask if own_mask is None else None
         x, pass_ = self.prepare(
-            input_ids,
-            attention_mask,
-            position_ids=position_ids,
-            segment_ids=segment_ids,
-            remat=remat,
-            **inputs,
+            tokens, padding, position_ids=position_ids, segment_ids=segment_ids, remat=remat, **inputs
         )
+        if input_ids is None:
+            pass_.tokens = None
+        if own_mask is not None:
+            pass_ = MaskedPass.around(pass_, own_mask)
+        if cache is None:
+            return self._read(x, pass_, readout, taps)
+        pass_ = CachedPass.resuming(pass_, cache, has_positions=position_ids is not None)
+        return self._read(x, pass_, readout, taps), pass_.cache
+
+    def _read(self, x: jax.Array, pass_: DensePass, readout: Readout, taps: dict[str, int] | None) -> Any:
         if taps is not None:
             recording = RecordingPass.around(pass_)
             self.decode(x, recording)
@@ -168,6 +183,7 @@ class CausalLM(nnx.Module):
         position_ids: Any = None,
         segment_ids: Any = None,
         remat: bool = False,
+        inputs_embeds: Any = None,
         **others: Any,
     ) -> tuple[jax.Array, DensePass]:
         """A processor's inputs as what `decode` takes: embeddings, and a pass that holds their positions.
@@ -176,7 +192,15 @@ class CausalLM(nnx.Module):
         """
         self._refuse(others)
         tokens = self._checked(input_ids, attention_mask=attention_mask, segment_ids=segment_ids)
-        x = _checked_by_mask(self.embed(tokens), attention_mask)
+        if inputs_embeds is None:
+            x = self.embed(tokens)
+        else:
+            x = jnp.asarray(inputs_embeds)
+            wanted = [*tokens.shape, self.config.hidden_size]
+            if list(x.shape) != wanted or not jnp.issubdtype(x.dtype, jnp.floating):
+                raise InputError(f"`inputs_embeds` must be floats {wanted}, not {x.dtype}{list(x.shape)}.")
+            x = x.astype(self.embed_tokens.dtype)
+        x = _checked_by_mask(x, attention_mask)
         pass_ = DensePass.of(tokens.shape, attention_mask, position_ids, segment_ids, remat)
         pass_.tokens = tokens
         if self.embed_positions is not None:
@@ -237,7 +261,7 @@ class CausalLM(nnx.Module):
 
     def _last(self, hidden_BTD: jax.Array, pass_: DensePass) -> jax.Array:
         counts = jnp.ones(hidden_BTD.shape[:2], bool) if pass_.live is None else pass_.live
-        if self.pad_token_id is not None:
+        if self.pad_token_id is not None and pass_.tokens is not None:
             counts &= pass_.tokens != self.pad_token_id
         last = jnp.argmax(jnp.arange(counts.shape[1]) * counts, axis=1)
         return jnp.take_along_axis(hidden_BTD, last[:, None, None], axis=1)[:, 0]
@@ -279,6 +303,20 @@ class CausalLM(nnx.Module):
             if (wrong := ids[(ids < 0) | (ids >= size)]).size:
                 raise InputError(f"Token id {wrong[0]} is outside the vocabulary, 0 to {size - 1}.")
         return jnp.asarray(tokens)
+
+
+def _stand_ins(inputs_embeds: Any) -> np.ndarray:
+    """Tokens of the right shape, for a call that has only embeddings."""
+    if np.ndim(inputs_embeds) != 3:
+        raise InputError("Give tokens `[batch, length]`, or `inputs_embeds` `[batch, length, width]`.")
+    return np.zeros(np.shape(inputs_embeds)[:2], np.int32)
+
+
+def _check_combination(own_mask: Any, segment_ids: Any, cache: Any, layers: int) -> None:
+    if sum(each is not None for each in (own_mask, segment_ids, cache)) > 1:
+        raise InputError("Give only one of a mask of your own, `segment_ids` and `cache`.")
+    if cache is not None and not (isinstance(cache, Cache) and len(cache.layers) == layers):
+        raise InputError("`cache` must come from `tpu_models.init_cache` for this model.")
 
 
 def _connect_sources(mixers: Sequence[Any]) -> None:

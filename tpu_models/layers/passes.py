@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from tpu_models.sharding import constrain
 Layer = Callable[[jax.Array, "Pass"], jax.Array]
 FINAL = -1
 """Among a step's streams: the hidden state after the final norm."""
-_PICKED = "picked"
+PICKED = "picked"
 
 
 class Pass(ABC):
@@ -67,7 +67,7 @@ class Pass(ABC):
 
     def picked(self, spec: CacheSpec) -> Any:
         """The positions `[..., T, P]` that such a layer attends to, or None if it sees all in its reach."""
-        return self.shared.get(_PICKED) if isinstance(spec.stores, Indexed) else None
+        return self.shared.get(PICKED) if isinstance(spec.stores, Indexed) else None
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         """Apply the decoder's layer of that index."""
@@ -123,9 +123,7 @@ class DensePass(Pass):
         assert isinstance(spec.stores, Indexed)
         if (top_k := spec.stores.top_k) < self.offsets.shape[1]:
             first = self.first_visible(spec)
-            self.shared[_PICKED] = dense_pick(
-                q_TNI, k_T1I[:, :, 0], weights_TN, first, self.live, top_k=top_k
-            )
+            self.shared[PICKED] = dense_pick(q_TNI, k_T1I[:, :, 0], weights_TN, first, self.live, top_k=top_k)
 
     def first_visible(self, spec: CacheSpec) -> jax.Array:
         """The earliest token of its row that each token sees."""
@@ -176,7 +174,7 @@ class RecordingPass(DensePass):
 
     @classmethod
     def around(cls, plain: DensePass) -> "RecordingPass":
-        return cls(**vars(plain), plain=plain)
+        return cls(**{each.name: getattr(plain, each.name) for each in fields(DensePass)}, plain=plain)
 
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         self.outputs[index] = self.plain.run(index, layer, x)
@@ -245,7 +243,7 @@ class PagedPass(Pass):
 
     def pick(self, q_TNI: jax.Array, k_T1I: jax.Array, weights_TN: jax.Array, *, spec: CacheSpec) -> None:
         (batch,), (pages,) = self.batches, self.pools
-        self.shared[_PICKED], self.pools[0] = self.backend.pick(
+        self.shared[PICKED], self.pools[0] = self.backend.pick(
             q_TNI, k_T1I, weights_TN, pages, batch, spec=spec
         )
 

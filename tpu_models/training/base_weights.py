@@ -216,7 +216,13 @@ def changed(model: Any, weights: Mapping[str, Weight]) -> list[str]:
     try:
         if origin is None:
             raise CheckpointError("It was not made by `load`.")
-        source = open_model(origin.folder, dtype=model.embed_tokens.dtype, weights=origin.weights).weights
+        source = open_model(
+            origin.folder,
+            dtype=model.embed_tokens.dtype,
+            weights=origin.weights,
+            hf_overrides=origin.overrides,
+            seed=origin.seed,
+        ).weights
     except Error as error:
         _log.warning(
             "Only the adapters are saved, and no weight that was trained beside them, because the model "

@@ -1,5 +1,6 @@
 """The next-token loss and log-probabilities, computed a few positions at a time."""
 
+import functools
 import inspect
 import logging
 import math
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_models.interpret.capture import intervene
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.vision.tower import concrete
@@ -27,7 +29,7 @@ _warned = weakref.WeakValueDictionary[int, Any]()
 # No argument is keyword-only, since `nnx.grad` could not call the function then.
 def loss(
     model: Any,
-    input_ids: Any,
+    input_ids: Any = None,
     attention_mask: Any = None,
     labels: Any = None,
     segment_ids: Any = None,
@@ -44,7 +46,8 @@ def loss(
             the tokens themselves.
         segment_ids: Tell apart the sequences that are packed in a row.
         remat: Compute each layer again in the backward pass, which saves memory.
-        inputs: What else the model takes, such as `pixel_values`.
+        inputs: What else the model takes, such as `pixel_values`, or `inputs_embeds` with `labels`. And
+            `edits`, as `intervene` takes them.
     """
     inputs |= {"attention_mask": attention_mask, "segment_ids": segment_ids, "remat": remat}
     scores, counted = _score(model, input_ids, labels, 1.0, inputs)
@@ -54,7 +57,7 @@ def loss(
 
 def log_probs(
     model: Any,
-    input_ids: Any,
+    input_ids: Any = None,
     attention_mask: Any = None,
     *,
     labels: Any = None,
@@ -75,6 +78,12 @@ def _score(
 ) -> tuple[jax.Array, jax.Array]:
     if not isinstance(model, CausalLM):
         raise ConfigError(f"This takes a model that `load` returned, not a {type(model).__name__}.")
+    if input_ids is None and labels is None:
+        raise InputError("Give the tokens, or `labels` beside `inputs_embeds`.")
+    if model.task != "generate" or inputs.get("cache") is not None:
+        raise InputError("Scoring next tokens needs a language-model head, and takes no `cache`.")
+    edits = inputs.pop("edits", None)
+    call = functools.partial(intervene, model, edits) if edits else model
 
     def score(
         outputs: jax.Array, pass_: DensePass, pick: Any = chunked.scores
@@ -90,8 +99,8 @@ def _score(
     given = {name: value for name, value in inputs.items() if value is not None and value is not False}
     if _takes_readout(model):
         # The head runs within the model's own call, which is the only one that Qwix intercepts.
-        return model(input_ids, readout=score, **given)
-    logits = model(input_ids, **given)
+        return call(input_ids, readout=score, **given)
+    logits = call(input_ids, **given)
     layout = {
         name: given[name] for name in ("attention_mask", "position_ids", "segment_ids") if name in given
     }

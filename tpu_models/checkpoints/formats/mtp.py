@@ -33,7 +33,7 @@ def open_predictor(target: CausalLM, source: Opened | None = None) -> Opened:
     if origin.weights == "random":
         return Opened(origin.config, model, synthetic.random_weights(model), dtype.name, Dialect({"": ""}))
 
-    source = source or open_folder(origin.folder, dtype.name, "checkpoint")
+    source = source or open_folder(origin.folder, dtype.name, "checkpoint", origin.overrides)
     renamed = (
         (prediction.rename(target.config, name), x) for name, x in huggingface.left_out(source).items()
     )

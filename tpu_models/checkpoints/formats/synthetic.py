@@ -51,7 +51,7 @@ def _pool(dtype: np.dtype, deviation: float, repeats: int) -> np.ndarray:
     return np.tile(values.astype(dtype).view(f"u{dtype.itemsize}"), repeats)
 
 
-def make(config: Config, dtype: str) -> Opened:
+def make(config: Config, dtype: str, seed: int = 0) -> Opened:
     """Lazy random weights, in the quantized format that the config names."""
     model = create(config, dtype, declared_dtype(config))
     text = _deviation(section(config, "text_config") or config)
@@ -60,22 +60,24 @@ def make(config: Config, dtype: str) -> Opened:
     def deviation(path: str) -> float:
         return tower if path.partition(".")[0] in model.towers else text
 
-    weights = random_weights(model, deviation)
+    weights = random_weights(model, deviation, seed)
     stored = declared_dtype(config) if dtype == "auto" else dtype
     opened = Opened(config, model, weights, stored, huggingface.usual_dialect(config))
     if form := formats.find(config):
         links = huggingface.plan_of(opened).links
         sources = {target: link.sources[0] for link in links for target in link.targets}
-        opened.weights = quantize.imitate(model, weights, form, sources.__getitem__, deviation)
+        opened.weights = quantize.imitate(model, weights, form, sources.__getitem__, deviation, seed)
     return opened
 
 
-def random_weights(model: Any, deviation: Callable[[str], float] = lambda _: 0.02) -> dict[str, Weight]:
+def random_weights(
+    model: Any, deviation: Callable[[str], float] = lambda _: 0.02, seed: int = 0
+) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     for path, (_, variable) in variables(model).items():
         value, fill = variable.get_value(), variable.spec.fill
         if fill == "normal":
-            weights[path] = Random(value.shape, value.dtype, zlib.crc32(path.encode()), deviation(path))
+            weights[path] = Random(value.shape, value.dtype, zlib.crc32(path.encode(), seed), deviation(path))
         else:
             weights[path] = InMemory(np.broadcast_to(np.array(_CONSTANTS[fill], value.dtype), value.shape))
     return weights

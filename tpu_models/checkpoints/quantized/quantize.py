@@ -42,13 +42,16 @@ def imitate(
     format: Format,
     source_name: Callable[[str], str],
     deviation: Callable[[str], float] = lambda _: 0.02,
+    seed: int = 0,
 ) -> dict[str, Weight]:
     """Put random weights in `format` wherever its config would quantize, for a model with no checkpoint."""
     result = dict(weights)
     for path, layer in matrices(model).items():
         name = f"{path}.weight"
         if not isinstance(layer, Embedding) and (layout := format.layout(source_name(name))):
-            result[name] = random_weight(name, weights[name].shape, layer.input_axis, layout, deviation(name))
+            result[name] = random_weight(
+                name, weights[name].shape, layer.input_axis, layout, deviation(name), seed
+            )
     return result
 
 

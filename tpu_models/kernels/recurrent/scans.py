@@ -36,6 +36,29 @@ def dense_scan(
         sequences = jnp.cumsum(offsets_BT == 0, axis=1)[rows, order]
         offsets_BT = index - lax.cummax(index * (sequences != jnp.roll(sequences, 1, axis=1)), axis=1)
         counts_B = live_BT.sum(axis=1)
+    result, _ = _in_chunks(spec, weights, None, inputs, offsets_BT, counts_B)
+    return result if live_BT is None else result[rows, jnp.argsort(order, axis=1)]
+
+
+@partial(jax.jit, static_argnames="spec")
+def resumed_scan(
+    inputs: Any, weights: Any, state: Any, first_B: jax.Array, live_BT: jax.Array | None, *, spec: StateSpec
+) -> tuple[jax.Array, Any]:
+    """One sequence in each row, from a state that has seen `first_B` tokens. Also gives the new state."""
+    shape = jax.tree.leaves(inputs)[0].shape[:2]
+    live_BT = jnp.ones(shape, bool) if live_BT is None else live_BT
+    rows = jnp.arange(shape[0])[:, None]
+    order = jnp.argsort(~live_BT, axis=1, stable=True)
+    inputs = jax.tree.map(lambda x: x[rows, order], inputs)
+    offsets_BT = first_B[:, None] + jnp.arange(shape[1])
+    result, state = _in_chunks(spec, weights, state, inputs, offsets_BT, live_BT.sum(axis=1))
+    return result[rows, jnp.argsort(order, axis=1)], state
+
+
+def _in_chunks(
+    spec: StateSpec, weights: Any, state: Any, inputs: Any, offsets_BT: jax.Array, counts_B: jax.Array
+) -> tuple[jax.Array, Any]:
+    batch, length = offsets_BT.shape
     size = min(_CHUNK, length)
 
     def cut(x: jax.Array) -> jax.Array:
@@ -47,10 +70,10 @@ def dense_scan(
         start, inputs, offsets = chunk
         return _advance(spec, weights, state, inputs, offsets, jnp.clip(counts_B - start, 0, size))[::-1]
 
-    empty = tuple(jnp.zeros((batch, spec.heads, *shape), jnp.float32) for shape in spec.shapes)
-    _, result = lax.scan(visit, empty, (index[::size], jax.tree.map(cut, inputs), cut(offsets_BT)))
-    result = result.swapaxes(0, 1).reshape(batch, -1, spec.heads, spec.width)[:, :length]
-    return result if live_BT is None else result[rows, jnp.argsort(order, axis=1)]
+    state = state or tuple(jnp.zeros((batch, spec.heads, *shape), jnp.float32) for shape in spec.shapes)
+    starts = jnp.arange(0, length, size)
+    state, result = lax.scan(visit, state, (starts, jax.tree.map(cut, inputs), cut(offsets_BT)))
+    return result.swapaxes(0, 1).reshape(batch, -1, spec.heads, spec.width)[:, :length], state
 
 
 def abstract_states(spec: StateSpec, count: int) -> States:

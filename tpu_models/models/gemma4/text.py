@@ -145,7 +145,7 @@ class Gemma4Text(CausalLM):
         if not self.config.hidden_size_per_layer_input:
             return {}
         if pass_.tokens is None:
-            raise InputError("Per-layer embeddings need the token ids: take the pass from `model.prepare`.")
+            raise InputError("Per-layer embeddings need the token ids. Give them beside `inputs_embeds`.")
         shape = (*x.shape[:-1], len(self.layers), -1)
         looked_up = self.embed_tokens_per_layer(self._as_text(pass_.tokens)).reshape(shape)
         projected = self.per_layer_model_projection(x).reshape(shape) * x.shape[-1] ** -0.5
