@@ -13,7 +13,7 @@ av = pytest.importorskip("av")
 
 def read(source, **options):
     processor = PatchProcessor(TowerConfig.read({}), {"image": 1, "video": 2}, None)
-    return processor.read("video", source, {"min_pixels": 1} | options, room=10_000)
+    return processor.read("video", source, {"min_pixels": 1} | options, max_tokens=10_000)
 
 
 def film(count, rate, format="mp4", codec="mpeg4", rotation=0):
