@@ -38,7 +38,7 @@ class MaskedPass(DensePass):
             )
         offsets = jnp.broadcast_to(jnp.arange(length), (batch, length))
         allowed = jnp.broadcast_to(mask[:, 0], (batch, length, length))
-        return cls(**vars(plain) | {"offsets": offsets}, allowed=allowed)
+        return cls(**vars(dataclasses.replace(plain, offsets=offsets)), allowed=allowed)
 
     def visible(self, spec: CacheSpec) -> jax.Array:
         return self.allowed
@@ -118,7 +118,7 @@ class CachedPass(MaskedPass):
         )
         next_position = jnp.maximum(cache.next_position, furthest + 1).astype(jnp.int32)
         return cls(
-            **vars(plain) | {"positions": positions, "offsets": offsets},
+            **vars(dataclasses.replace(plain, positions=positions, offsets=offsets)),
             allowed=(stored >= 0)[:, None],
             cache=Cache(cache.layers, stored, next_position, cache.length + shape[1]),
             start=cache.length,

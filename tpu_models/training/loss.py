@@ -83,7 +83,7 @@ def _score(
     if model.task != "generate" or inputs.get("cache") is not None:
         raise InputError("Scoring next tokens needs a language-model head, and takes no `cache`.")
     edits = inputs.pop("edits", None)
-    call = functools.partial(intervene, model, edits) if edits else model
+    call: Any = functools.partial(intervene, model, edits) if edits else model
 
     def score(
         outputs: jax.Array, pass_: DensePass, pick: Any = chunked.scores

@@ -27,7 +27,7 @@ class Taps:
             try:
                 vector = np.array(given, np.float32)
             except (TypeError, ValueError):
-                vector = np.zeros(0)
+                vector = np.zeros(0, np.float32)
             if vector.shape != (self.width,) or not np.isfinite(vector).all():
                 raise InputError(f"`steer` needs {self.width} finite numbers for {name}, not {given!r:.80}.")
             vectors[name] = vector
