@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tpu_models.training.lora import add_lora, load_lora, merge_lora, save_lora
     from tpu_models.training.loss import log_probs, loss
     from tpu_models.training.packing import pack
+    from tpu_models.training.tuning.trainers import dpo, grpo, sft
     from weight_mapping.errors import Error
 
 __all__ = [
@@ -32,6 +33,8 @@ __all__ = [
     "add_lora",
     "capture",
     "count_parameters",
+    "dpo",
+    "grpo",
     "harness_model",
     "init_cache",
     "intervene",
@@ -45,6 +48,7 @@ __all__ = [
     "resize_token_embeddings",
     "save",
     "save_lora",
+    "sft",
 ]
 __version__ = "0.1.0"
 
@@ -58,6 +62,8 @@ _HOMES = {
     "add_lora": "tpu_models.training.lora",
     "capture": "tpu_models.interpret.capture",
     "count_parameters": "tpu_models.checkpoints.variables",
+    "dpo": "tpu_models.training.tuning.trainers",
+    "grpo": "tpu_models.training.tuning.trainers",
     "harness_model": "tpu_models.evaluation.harness_model",
     "init_cache": "tpu_models.interpret.surgery",
     "intervene": "tpu_models.interpret.capture",
@@ -71,6 +77,7 @@ _HOMES = {
     "resize_token_embeddings": "tpu_models.interpret.surgery",
     "save": "tpu_models.checkpoints.save",
     "save_lora": "tpu_models.training.lora",
+    "sft": "tpu_models.training.tuning.trainers",
 }
 
 

@@ -50,3 +50,17 @@ def test_probes_see_what_they_see_on_one_device(pattern):
     found, expected = (look(tm.load(recorded("qwen3-moe")[0], mesh=mesh)) for mesh in (MESH, {"model": 1}))
     for got, want in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_a_trainer_resumes_on_a_mesh_to_the_losses_of_one_device(tmp_path):
+    def train(steps, folder, **loading):
+        model = tm.load(recorded("llama")[0], dtype="float32", **loading)
+        rows = [{"prompt": [n, 1], "chosen": [2] * n, "rejected": [3, n]} for n in range(1, 6)]
+        run = tm.dpo(model, rows, max_steps=steps, learning_rate=1e-3, output_dir=folder)
+        return model, [entry["loss"] for entry in run.history]
+
+    train(2, tmp_path, mesh={"model": 1})
+    model, losses = train(4, tmp_path, mesh=MESH, fsdp=True)
+    np.testing.assert_allclose(losses, train(4, None, mesh={"model": 1})[1], rtol=1e-4)
+    assert losses[3] < losses[2] < losses[0]
+    assert not model.layers[0].mlp.up_proj.weight[...].sharding.is_fully_replicated

@@ -25,6 +25,7 @@ _COMMANDS = (
     "verify",
     "perplexity",
     "eval",
+    "train",
     "train_draft",
     "plan",
     "bench",

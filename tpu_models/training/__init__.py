@@ -1,1 +1,1 @@
-"""Losses, adapters, packing and the training of drafts."""
+"""Losses, adapters, packing, post-training and the training of drafts."""
