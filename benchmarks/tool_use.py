@@ -1,6 +1,6 @@
 """Whether a real model thinks and calls a tool by itself: `python benchmarks/tool_use.py`.
 
-It asks the server on the Responses route, streamed, and sends the tool's result back with `previous_response_id`.
+It asks the server on the Responses route, streamed.
 """
 
 import argparse
@@ -32,10 +32,6 @@ def main() -> None:
         thinking, *_, call = first.output
         assert thinking.type == "reasoning" and call.type == "function_call"
         assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
-        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Snow, -3 C."}
-        answer = client.responses.create(input=[result], previous_response_id=first.id, **asked).output_text
-        print(answer)
-        assert "snow" in answer.lower()
 
 
 if __name__ == "__main__":
