@@ -1,5 +1,6 @@
 """`tpu-models train`."""
 
+import logging
 import runpy
 import sys
 from enum import StrEnum
@@ -72,6 +73,8 @@ def train(
     from tpu_models.training.tuning.settings import Settings
 
     trainers.require_extra()
+    # Orbax gives the root logger a handler if it has none, which would print each of our warnings twice.
+    logging.getLogger().addHandler(logging.NullHandler())
     grpo_flags = ("reward", "num_generations", "max_completion_length", "temperature", "loss_type")
     own = {name: flags[name] for name in ("beta", *grpo_flags) if name in flags}
     for name in own:

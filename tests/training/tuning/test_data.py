@@ -117,6 +117,20 @@ def test_only_the_assistant_counts(template, expected):
     )
 
 
+def test_a_turn_without_an_end_token_ends_with_the_next_role():
+    opening = "{{ '</s>' if m.role == 'user' else '<s>' }}"
+    template = (
+        "{% for m in messages %}" + opening + "{{ m.content }}{% endfor %}{{ '<s>' * add_generation_prompt }}"
+    )
+    assert counted(*encoder(template).demonstrations([{"messages": CHAT}], "data")) == [BOTH]
+
+
+def test_a_call_that_the_template_drops_is_refused():
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": "{}"}}]}
+    with pytest.raises(tm.Error, match="leaves out the call of `weather`"):
+        encoder().demonstrations([{"messages": [CHAT[1], call]}], "data")
+
+
 def test_the_other_shapes():
     rows = [
         {"prompt": CHAT[:4], "completion": CHAT[4:]},

@@ -46,6 +46,8 @@ class Turns:
         messages = _checked(conversation)
         render = functools.partial(self._tokenizer.render, **_options(row))
         whole = render(messages)
+        if any("tool_calls" in message for message in messages):
+            _require_calls(messages, whole)
         found: dict[str, list[Span]] = {}
         for index, message in enumerate(messages):
             if index < first or message["role"] != "assistant":
@@ -67,13 +69,25 @@ class Turns:
                 found.setdefault(whole, []).append((start, end))
         if not found:
             raise InputError("It has no message with the role `assistant`, so there is nothing to learn.")
-        return found
+        return found if self._tails[0].strip() else dict(map(self._with_next_role, found.items()))
 
     @functools.cached_property
     def end_tokens(self) -> list[int]:
         """What the template writes after an answer, which the configs may not name."""
-        found = self._special.match(self._tails[0].lstrip())
+        found = self._special.match(self._tails[0].lstrip() or self._tails[1].lstrip())
         return [self._tokenizer.loaded.convert_tokens_to_ids(found[0])] if found else []
+
+    def _with_next_role(self, found: tuple[str, list[Span]]) -> tuple[str, list[Span]]:
+        """Some templates close no turn: the model ends one by writing the token that opens the next."""
+        text, spans = found
+        opening = self._special.match(self._tails[1])
+        if opening is None or opening[0] == self._tokenizer.loaded.bos_token:
+            return found
+        text += opening[0] if spans[-1][1] == len(text) else ""
+        following = [self._special.match(text, end) for _, end in spans]
+        return text, [
+            (start, x.end() if x else end) for (start, end), x in zip(spans, following, strict=True)
+        ]
 
     def _end(self, text: str) -> int:
         """Of the last turn. The model never writes what follows its end token, such as a newline."""
@@ -114,6 +128,12 @@ def _checked(conversation: Any) -> Messages:
     if media:
         raise InputError("The trainers take text only, and a message holds an image or a video.")
     return normalized(messages)
+
+
+def _require_calls(messages: Messages, text: str) -> None:
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        if (name := call["function"]["name"]) not in text:
+            raise InputError(f"The chat template leaves out the call of `{name}`, so it cannot be learned.")
 
 
 def _options(row: Mapping[str, Any]) -> dict[str, Any]:
