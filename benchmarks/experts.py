@@ -54,14 +54,14 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def random_transformer(config: dict[str, Any]) -> Any:
+def random_transformer(config: dict[str, Any], dtype: str = "bfloat16") -> Any:
     import torch
     import transformers
 
     torch.set_num_threads(THREADS)
     with torch.device("meta"):
         settings = transformers.AutoConfig.for_model(**config)
-        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=getattr(torch, dtype))
     model.to_empty(device="cpu").eval()
     noise = torch.randn(2**20 + 7).mul(0.02)  # Drawing billions of numbers would take minutes.
     for tensor in (*model.parameters(), *model.buffers()):
