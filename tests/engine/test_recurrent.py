@@ -13,6 +13,7 @@ from tests.families import FAMILIES, checkpoint, log_softmax, random_tokens, ref
 from tpu_models.cache import CacheSpec, Full, Indexed
 from tpu_models.engine.device import runner
 from tpu_models.engine.device.speculation.ngram import NgramProposer
+from tpu_models.evaluation.scoring import log_probs
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.xla import XlaBackend
 
@@ -164,3 +165,21 @@ def test_sparse_attention_picks_the_best_keys_of_a_long_context_and_reads_no_oth
     odds = np.exp(np.einsum("tnh,tph->tnp", q, latents[best]) * 0.2)
     expected = odds / odds.sum(-1, keepdims=True) @ latents[best][..., :16]
     np.testing.assert_allclose(step(pages, q, index_q, weights), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3-next", {"quantization": "int8"}),
+        ("qwen3.5", {"dtype": "bfloat16"}),
+        ("glm5", {"kv_cache_dtype": "int8"}),
+    ],
+    ids=str,
+)
+def test_rounded_weights_and_pages_stay_near_transformers(name, options):
+    """By the median, since rounding may change a token's experts or its picks."""
+    tokens = random_tokens(30)
+    expected = log_softmax(reference_logits(reference(name), [tokens])[0])
+    errors = np.abs(log_probs(tm.LLM(checkpoint(name), **SIZES | options), tokens) - expected)
+    assert 1e-5 < np.median(errors) < 0.1 < np.median(np.abs(expected - np.roll(expected, 1, 0))) / 5

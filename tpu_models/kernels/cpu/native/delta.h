@@ -86,7 +86,8 @@ class DeltaHead {
   void normalize(float* x, float length) const {
     const int64_t size = step_.key_dim, whole = size / kLanes * kLanes;
     Floats squares = {};
-    for (int64_t i = 0; i < whole; i += kLanes) squares = fma(load<Floats>(x + i), load<Floats>(x + i), squares);
+    for (int64_t i = 0; i < whole; i += kLanes)
+      squares = fma(load<Floats>(x + i), load<Floats>(x + i), squares);
     float total = sum_lanes<float>(squares);
     for (int64_t i = whole; i < size; ++i) total += x[i] * x[i];
     const float scale = length / std::sqrt(total + 1e-6f);
@@ -142,7 +143,8 @@ class DeltaHead {
 inline void delta(const Team& team, const Delta& step) {
   // By head first, so that every thread has its share of a long sequence.
   const int64_t count = step.sequences.size();
-  team.for_each(step.heads * count, [&](int64_t i) { DeltaHead(step, step.sequences[i % count], i / count).run(); });
+  team.for_each(step.heads * count,
+                [&](int64_t i) { DeltaHead(step, step.sequences[i % count], i / count).run(); });
 }
 
 }  // namespace kernels::LEVEL

@@ -241,11 +241,13 @@ ffi::Error delta(ffi::ThreadPool threads, Settings settings, Floats history, Flo
                  Ints keeps, ffi::Result<Floats> out, ffi::Result<Floats> new_history,
                  ffi::Result<Floats> new_memory) {
   return guarded(threads, settings, [&](const Level& level, const Team& team) {
-    Delta step = {size(memory, 1),     size(memory, 2),           size(memory, 3),
-                  size(memory, 4),     size(weights, 1),          x.typed_data(),
-                  weights.typed_data(), decays.typed_data(),      shares.typed_data(),
-                  keeps.typed_data(),  new_history->typed_data(), new_memory->typed_data(),
-                  out->typed_data(),   {}};
+    Delta step = {size(memory, 1),           size(memory, 2),
+                  size(memory, 3),           size(memory, 4),
+                  size(weights, 1),          x.typed_data(),
+                  weights.typed_data(),      decays.typed_data(),
+                  shares.typed_data(),       keeps.typed_data(),
+                  new_history->typed_data(), new_memory->typed_data(),
+                  out->typed_data(),         {}};
     const int64_t tokens = size(x, 0), states = size(memory, 0), count = size(lengths, 0), heads = step.heads;
     require(history.typed_data() == step.history && memory.typed_data() == step.memory,
             "The states must be updated in place.");
@@ -264,8 +266,9 @@ ffi::Error delta(ffi::ThreadPool threads, Settings settings, Floats history, Flo
     require(start[0] == 0 && std::is_sorted(start, start + count + 1) && start[count] <= tokens,
             "The starts must rise from 0 and stay within the step's rows.");
     const auto exists = [=](int32_t state) { return state >= 0 && state < states; };
-    require(std::all_of(source, source + count, exists) && std::all_of(step.keeps, step.keeps + tokens, exists),
-            "A state id is outside the pool.");
+    require(
+        std::all_of(source, source + count, exists) && std::all_of(step.keeps, step.keeps + tokens, exists),
+        "A state id is outside the pool.");
     for (int64_t s = 0; s < count; ++s) {
       const int64_t rows = start[s + 1] - start[s];
       if (rows) step.sequences.push_back({start[s], rows, source[s], lengths.typed_data()[s] == rows});

@@ -36,7 +36,9 @@ struct Layout {
   int64_t chunks() const { return ceil_div(inputs, block); }
   // NVFP4's groups fill half a chunk, and the padding's half is not stored.
   bool halved() const { return codes == Type::kFP4 && block <= kChunk / 2; }
-  int64_t code_bytes(int columns) const { return chunks() * columns * (kChunk >> halved()) * bits(codes) / 8; }
+  int64_t code_bytes(int columns) const {
+    return chunks() * columns * (kChunk >> halved()) * bits(codes) / 8;
+  }
   int64_t group_bytes(int columns) const { return (1 + zero_points) * columns * bits(scales) / 8; }
   int64_t scale_bytes(int columns) const { return ceil_div(chunks(), group_chunks) * group_bytes(columns); }
 };
