@@ -72,16 +72,24 @@ def test_sizes_may_be_numpy_integers():
     assert sharding.make_mesh({"model": np.int64(1)}).size == 1
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="simulated devices are CPUs")
-def test_sharded_equals_unsharded_on_eight_devices():
-    """Three cases here. scripts/ci-tpu runs them all."""
-    tests = Path(__file__).with_name("on_eight_devices.py")
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+def on_eight_devices(file, *options):
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", tests, "-k", "mxfp4 or deepseek+fp8 or default"],
-        env=environment,
+        [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name(file), *options],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="simulated devices are CPUs")
+def test_sharded_equals_unsharded_on_eight_devices():
+    """Three cases here. scripts/ci-tpu runs them all."""
+    on_eight_devices("on_eight_devices.py", "-k", "mxfp4 or deepseek+fp8 or default")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="simulated devices are CPUs")
+def test_split_along_the_sequence_equals_unsplit():
+    on_eight_devices("along_sequence.py")

@@ -1,9 +1,10 @@
 """The one place that maps logical axes to a mesh.
 
 `model` splits heads, feed-forward widths and the vocabulary. `data` and `expert` both split the batch, and
-`expert` also splits the routed experts.
+`expert` also splits the routed experts. `sequence` splits the tokens of each row in the dense pass.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -17,7 +18,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from weight_mapping.errors import ConfigError
 
-MESH_AXES = ("data", "expert", "model")
+MESH_AXES = ("data", "expert", "sequence", "model")
 
 Axes = Sequence[str | None]
 """The logical name of each axis of an array."""
@@ -28,6 +29,11 @@ Split = tuple[str, ...]
 _CHOICES: dict[str | None, tuple[Split, ...]] = {
     **dict.fromkeys(("heads", "kv_heads", "mlp", "vocab"), (("model",),)),
     "batch": (("data", "expert"), ("data",), ("expert",)),
+    "sequence": (("sequence",),),
+    "scattered": (
+        *(("data", "expert", "sequence"), ("data", "expert"), ("data", "sequence")),
+        *(("data",), ("expert",), ("sequence",)),
+    ),
     "expert": (("expert",),),
     # Slices of a narrow expert would be too thin for the matrix unit, so devices take whole ones.
     "narrow_expert": (("expert", "model"), ("expert",), ("model",)),
@@ -45,23 +51,25 @@ def make_mesh(mesh: Mesh | Sizes | None, devices: Sequence[Any] | None = None) -
         check_sizes(mesh.shape)
         # `jax.make_mesh` gives explicit axes; the models leave intermediate shardings to the compiler.
         return Mesh(mesh.devices, mesh.axis_names)
-    sizes = list(check_sizes(mesh).values())
+    names, sizes = zip(*check_sizes(mesh).items(), strict=True)
     devices = devices or jax.devices()
     if math.prod(sizes) > len(devices):
         raise ConfigError(f"The mesh {dict(mesh)} needs {math.prod(sizes)} devices; JAX sees {len(devices)}.")
     if math.prod(sizes) == len(devices):
         # On a TPU, neighbours in the mesh are then neighbours on the slice's links.
-        return Mesh(mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True), MESH_AXES)
-    return Mesh(np.reshape(np.array(devices[: math.prod(sizes)]), sizes), MESH_AXES)
+        return Mesh(mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True), names)
+    return Mesh(np.reshape(np.array(devices[: math.prod(sizes)]), sizes), names)
 
 
 def check_sizes(sizes: Sizes) -> dict[str, int]:
-    """The size of every mesh axis, in order."""
+    """The size of every mesh axis, in order. A mesh has `sequence` only if that splits something."""
     if unknown := set(sizes) - set(MESH_AXES):
         raise ConfigError(f"Mesh axis {unknown.pop()!r} is unknown. The axes are {', '.join(MESH_AXES)}.")
     if not all(isinstance(size, Integral) and size > 0 for size in sizes.values()):
         raise ConfigError(f"Mesh sizes must be positive whole numbers, not {dict(sizes)}.")
-    return {axis: int(sizes.get(axis, 1)) for axis in MESH_AXES}
+    return {
+        axis: int(sizes.get(axis, 1)) for axis in MESH_AXES if axis != "sequence" or sizes.get(axis, 1) > 1
+    }
 
 
 def shards(sizes: Sizes, split: Split) -> int:
@@ -132,3 +140,29 @@ def constrain(x: jax.Array, axes: Axes) -> jax.Array:
     """Have the compiler split `x` by these axes, if it lies on one of our meshes."""
     mesh = mesh_under(x)
     return x if mesh is None else jax.lax.with_sharding_constraint(x, named(mesh, axes, x.shape))
+
+
+def sequence_shards(x_BT: jax.Array) -> int:
+    """Over how many devices the tokens of each row are split. Rows too short to share out stay whole."""
+    mesh = mesh_under(x_BT)
+    count = 1 if mesh is None else mesh.shape.get("sequence", 1)
+    return count if x_BT.shape[1] >= count else 1
+
+
+def pad_tokens(x_BT: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(x_BT, [(0, 0), (0, -x_BT.shape[1] % multiple), *[(0, 0)] * (x_BT.ndim - 2)])
+
+
+def constrain_tokens(x_BT: jax.Array) -> jax.Array:
+    """Have the compiler split rows over the batch's axes, and their tokens over `sequence`."""
+    mesh = mesh_under(x_BT)
+    if mesh is None or x_BT.ndim < 3 or sequence_shards(x_BT) == 1:
+        return constrain(x_BT, ("batch",))
+    (rows,) = partition(mesh.shape, ("batch",), x_BT.shape[:1])
+    return _constrain_unevenly(x_BT, NamedSharding(mesh, PartitionSpec(rows, "sequence")))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _constrain_unevenly(x: jax.Array, place: Sharding) -> jax.Array:
+    """Only inside a compiled program may an axis be split that the devices do not divide."""
+    return jax.lax.with_sharding_constraint(x, place)

@@ -62,5 +62,5 @@ def held_bytes(variable: nnx.Variable, sizes: sharding.Sizes) -> int:
 
 
 def scattered(spec: Spec) -> Spec:
-    """For training: the model's width is split like the batch, and gathered one layer at a time."""
-    return replace(spec, axes=tuple("batch" if axis == "embed" else axis for axis in spec.axes))
+    """For training: the model's width is split like the tokens, and gathered one layer at a time."""
+    return replace(spec, axes=tuple("scattered" if axis == "embed" else axis for axis in spec.axes))

@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tpu_models import sharding
+from tpu_models.kernels.sharded import along_sequence
+
 try:
     from qwix._src.interception import disable_interceptions
 except ImportError:  # The name is private. Without it, only quantization-aware training suffers.
@@ -53,19 +56,44 @@ def dense_attention(
 
     Memory is linear in T, gradients included.
     """
-    batch, length, heads, size = q_BTNH.shape
-    k_BKCH = k_BTKH.swapaxes(1, 2)
-    v_BKCV = v_BTKV.swapaxes(1, 2)
+    last_BT = jnp.arange(q_BTNH.shape[1])[None] if last_BT is None else last_BT
+    shards = sharding.sequence_shards(q_BTNH)
+    # Each device's tile is its share of one, since the scores of a tile span the whole row.
+    attend = partial(_in_tiles, scale=scale, softcap=softcap, tile=-(-_QUERY_TILE // shards))
+    if shards == 1:
+        return attend(q_BTNH, k_BTKH, v_BTKV, sinks_N, (first_BT, last_BT, picked_BTP), live_BT)
+    reach = (*(jnp.broadcast_to(x, q_BTNH.shape[:2]) for x in (first_BT, last_BT)), picked_BTP)
+    mesh = sharding.mesh_under(q_BTNH)
+    return along_sequence(attend, mesh, q_BTNH, k_BTKH, v_BTKV, sinks_N, reach, live_BT)
+
+
+def _in_tiles(
+    q_BTNH: jax.Array,
+    k_BCKH: jax.Array,
+    v_BCKV: jax.Array,
+    sinks_N: jax.Array | None,
+    reach: tuple[jax.Array, jax.Array, jax.Array | None],
+    live_BC: jax.Array | None,
+    *,
+    scale: float,
+    softcap: float | None,
+    tile: int,
+) -> jax.Array:
+    first_BT, last_BT, picked_BTP = reach
+    batch, _, heads, size = q_BTNH.shape
+    length = k_BCKH.shape[1]
+    k_BKCH = k_BCKH.swapaxes(1, 2)
+    v_BKCV = v_BCKV.swapaxes(1, 2)
     index = jnp.arange(length)
-    tiles = -(-length // _QUERY_TILE)
+    tiles = -(-q_BTNH.shape[1] // tile)
 
     def attend(query: Any) -> jax.Array:
         q_BTNH, first_BT1, last_1T1, picked_BTP = query
         seen_BTC = (index >= first_BT1) & (index <= last_1T1)
         if picked_BTP is not None:
             seen_BTC &= picked_mask(picked_BTP, length)
-        if live_BT is not None:
-            seen_BTC &= live_BT[:, None] | (index == last_1T1)
+        if live_BC is not None:
+            seen_BTC &= live_BC[:, None] | (index == last_1T1)
         # In this order no array of scores is ever transposed.
         q_BKGTH = q_BTNH.swapaxes(1, 2).reshape(batch, k_BKCH.shape[1], -1, q_BTNH.shape[1], size)
         scores = capped(einsum("bkgth,bkch->bkgtc", q_BKGTH, k_BKCH) * scale, softcap)
@@ -77,12 +105,7 @@ def dense_attention(
         result = einsum("bkgtc,bkcv->bkgtv", weights.astype(v_BKCV.dtype), v_BKCV)
         return result.reshape(batch, heads, *result.shape[3:]).swapaxes(1, 2).astype(q_BTNH.dtype)
 
-    queries = (
-        q_BTNH,
-        first_BT[..., None],
-        (index[None] if last_BT is None else last_BT)[..., None],
-        picked_BTP,
-    )
+    queries = (q_BTNH, first_BT[..., None], last_BT[..., None], picked_BTP)
     return attend(queries) if tiles == 1 else in_pieces(jax.checkpoint(attend), queries, tiles)
 
 
@@ -117,14 +140,28 @@ def picked_mask(picked_BTP: jax.Array, length: int) -> jax.Array:
 
 
 def in_pieces(function: Callable[[Any], Any], arrays: Any, count: int) -> Any:
-    """`function(arrays)`, on one of `count` pieces of their second axis at a time. The batch stays whole."""
-    length = jax.tree.leaves(arrays)[0].shape[1]
+    """`function(arrays)`, on one of `count` pieces of their second axis at a time. The batch stays whole.
+
+    Where rows are split along `sequence`, a piece takes a part of each device's share, so that none moves.
+    """
+    first = jax.tree.leaves(arrays)[0]
+    length = first.shape[1]
+    shards = sharding.sequence_shards(first)
+    share = -(-length // shards)
+    count = min(count, share)
 
     def cut(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
-        return x.reshape(len(x), count, -1, *x.shape[2:]).swapaxes(0, 1)
+        rows, _, *rest = x.shape
+        x = sharding.pad_tokens(x, shards).reshape(rows, shards, share, *rest)
+        x = jnp.pad(x, [(0, 0), (0, 0), (0, -share % count), *[(0, 0)] * len(rest)])
+        return jnp.moveaxis(x.reshape(rows, shards, count, -1, *rest), 2, 0).reshape(count, rows, -1, *rest)
 
     def join(x: jax.Array) -> jax.Array:
-        return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])[:, :length]
+        _, rows, _, *rest = x.shape
+        x = jnp.moveaxis(x.reshape(count, rows, shards, -1, *rest), 0, 2).reshape(rows, shards, -1, *rest)
+        return x[:, :, :share].reshape(rows, -1, *rest)[:, :length]
 
-    return jax.tree.map(join, jax.lax.map(function, jax.tree.map(cut, arrays)))
+    def on_piece(piece: Any) -> Any:
+        return function(jax.tree.map(sharding.constrain_tokens, piece) if shards > 1 else piece)
+
+    return jax.tree.map(join, jax.lax.map(on_piece, jax.tree.map(cut, arrays)))

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from tpu_models import sharding
 from tpu_models.cache import KV, CacheSpec, StateSpec
-from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed, States, UpWeights
+from tpu_models.kernels.base import Backend, Pages, Ragged, Resumed, States, UpWeights, notice
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Heads:
         return (
             replace(spec, stores=KV(self.keys_each, spec.stores.dim)) if isinstance(spec.stores, KV) else spec
         )
+
+    def deal(self, q: jax.Array, k: jax.Array, v: jax.Array | None, sinks_N: jax.Array | None) -> Any:
+        sinks_N = None if sinks_N is None else self.deal_queries(sinks_N[:, None])[:, 0]
+        return self.deal_queries(q), *jax.tree.map(self.deal_keys, (k, v)), sinks_N
 
     def deal_keys(self, k_TKH: jax.Array) -> jax.Array:
         return _pad(jnp.repeat(k_TKH, self.copies, axis=-2), -2, self.devices)
@@ -79,20 +83,61 @@ def on_each_device(
     batch: Any,
     pages: Pages = None,
 ) -> tuple[jax.Array, Pages]:
-    """Runs `attend(q, k, v, sinks, batch, pages)`. Axis 0 of `q`, `k`, `v` and `batch` is the batch."""
-    heads = Heads(k.shape[-2], mesh.shape.get("model", 1))
+    """Runs `attend(q, k, v, sinks, batch, pages)`. Axis 0 of `q`, `k`, `v` and `batch` is the batch.
+
+    A kernel over whole rows `[B, T]` needs all their tokens, so the devices of `sequence` trade their shares
+    of the tokens for shares of the heads, as in DeepSpeed Ulysses.
+    """
     sizes = mesh.shape
+    over = tuple(name for name in ("model", "sequence")[: q.ndim - 2] if sizes.get(name, 1) > 1)
+    heads = Heads(k.shape[-2], sharding.shards(sizes, over))
     count = q.shape[-2]
-    q = heads.deal_queries(q)
-    k, v = jax.tree.map(heads.deal_keys, (k, v))
-    sinks = None if sinks is None else heads.deal_queries(sinks[:, None])[:, 0]
-    by_head = sharding.partition(sizes, ("batch", *[None] * (q.ndim - 3), "heads"), q.shape)
+    q, k, v, sinks = heads.deal(q, k, v, sinks)
+    (rows,) = sharding.partition(sizes, ("batch",), q.shape[:1])
+    by_head = PartitionSpec(rows, *[None] * (q.ndim - 3), over or None, None)
     by_device = sharding.partition(sizes, ("device",), (mesh.size,))
     inputs = (by_head, by_head, by_head, PartitionSpec(by_head[-2]), PartitionSpec(by_head[0]), by_device)
     result, pages = jax.shard_map(
         attend, mesh=mesh, in_specs=inputs, out_specs=(by_head, by_device), check_vma=False
     )(q, k, v, sinks, batch, pages)
     return heads.collect(result, count), pages
+
+
+def along_sequence(
+    attend: Callable[..., jax.Array],
+    mesh: Any,
+    q_BTNH: jax.Array,
+    k_BTKH: jax.Array,
+    v_BTKV: jax.Array,
+    sinks_N: jax.Array | None,
+    of_queries_BT: Any,
+    of_keys_BT: Any,
+) -> jax.Array:
+    """Runs `attend` with these arguments on each device's own queries, and on the keys of whole rows.
+
+    The backward pass gathers the keys and values again, so that a device keeps only its own.
+    """
+    batch, length, count, _ = q_BTNH.shape
+    heads = Heads(k_BTKH.shape[2], mesh.shape.get("model", 1))
+    q, k, v, sinks = heads.deal(q_BTNH, k_BTKH, v_BTKV, sinks_N)
+    q, k, v, of_queries, of_keys = jax.tree.map(
+        lambda x: sharding.pad_tokens(x, mesh.shape["sequence"]), (q, k, v, of_queries_BT, of_keys_BT)
+    )
+
+    def on_device(q: Any, k: Any, v: Any, *rest: Any) -> jax.Array:
+        return attend(q, *jax.lax.all_gather((k, v), "sequence", axis=1, tiled=True), *rest)
+
+    by_head = sharding.partition(mesh.shape, ("batch", "sequence", "heads"), (batch, *q.shape[1:3]))
+    rows, tokens, own_heads = by_head
+    others = PartitionSpec(own_heads), PartitionSpec(rows, tokens), PartitionSpec(rows)
+    result = jax.shard_map(
+        jax.checkpoint(on_device),
+        mesh=mesh,
+        in_specs=(by_head, by_head, by_head, *others),
+        out_specs=by_head,
+        check_vma=False,
+    )(q, k, v, sinks, of_queries, of_keys)
+    return heads.collect(result[:, :length], count)
 
 
 @dataclass(frozen=True)
@@ -232,4 +277,6 @@ class ShardedBackend(Backend):
 
 
 def across(backend: Backend, mesh: Mesh | None) -> Backend:
+    if mesh is not None and mesh.shape.get("sequence", 1) > 1:
+        notice("The engine does not split along `sequence`: the devices of that axis repeat the same work.")
     return backend if mesh is None or mesh.size == 1 else ShardedBackend(backend, mesh)

@@ -200,8 +200,10 @@ def _mix_on_mesh(
         y = lax.psum_scatter(y, peers, tiled=True) if peers else y
         return lax.psum(y, summed) if summed else y
 
-    tokens = PartitionSpec(by_token or None)
+    parts_of_row = sharding.sequence_shards(x) if x.ndim == 3 else 1
+    tokens = PartitionSpec(by_token or None, "sequence" if parts_of_row > 1 else None)
+    routed = tuple(sharding.pad_tokens(each, parts_of_row) for each in (x, chosen, weights))
     run = jax.shard_map(
         on_device, mesh=mesh, in_specs=(partitions, tokens), out_specs=tokens, check_vma=False
     )
-    return run(parts, (x, chosen, weights))
+    return run(parts, routed)[:, : x.shape[1]]

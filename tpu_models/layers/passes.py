@@ -16,7 +16,7 @@ from tpu_models.kernels.recurrent.scans import dense_scan
 from tpu_models.kernels.sparse import dense_pick
 from tpu_models.kernels.tpu import flash
 from tpu_models.layers.remat import call_block
-from tpu_models.sharding import constrain
+from tpu_models.sharding import constrain, constrain_tokens, sequence_shards
 
 Layer = Callable[[jax.Array, "Pass"], jax.Array]
 FINAL = -1
@@ -72,7 +72,7 @@ class Pass(ABC):
     def run(self, index: int, layer: Layer, x: jax.Array) -> jax.Array:
         """Apply the decoder's layer of that index."""
         # Without this, parameters that are split over the batch's axes would split the stream's width.
-        return constrain(layer(constrain(x, ("batch",)), self), ("batch",))
+        return constrain_tokens(layer(constrain_tokens(x), self))
 
 
 @jax.tree_util.register_dataclass
@@ -117,6 +117,8 @@ class DensePass(Pass):
         return super().run(index, partial(call_block, f"layers.{index}", layer, remat=self.remat), x)
 
     def recur(self, inputs: Any, weights: Any, *, spec: StateSpec) -> jax.Array:
+        if sequence_shards(jax.tree.leaves(inputs)[0]) > 1:
+            notice("A recurrence runs over whole rows on each device of the mesh's `sequence` axis.")
         return dense_scan(inputs, weights, self.offsets, self.live, spec=spec)
 
     def pick(self, q_TNI: jax.Array, k_T1I: jax.Array, weights_TN: jax.Array, *, spec: CacheSpec) -> None:
