@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
+from weight_mapping.buckets import EXTRAS, BucketPath
 from weight_mapping.errors import CheckpointError, ConfigError, Error
 
 MAX_JSON_BYTES = 100_000_000
@@ -12,18 +13,16 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def as_path(location: str | os.PathLike[str]) -> Path:
-    """A local path with `~` expanded, or an `etils.epath` one for a URL such as `gs://bucket/folder`."""
+    """A local path with `~` expanded, or a `BucketPath` for a URL such as `gs://bucket/folder`."""
     if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)):
         raise ConfigError(f"A folder is given as a path or a string that is not empty, not {location!r}.")
     if "://" not in text:
         return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    from etils import epath
-
-    if not text.startswith(("gs://", "s3://")):
+    if text.partition("://")[0] not in EXTRAS:
         raise CheckpointError(
             f"{text} is no folder, gs:// or s3:// bucket, or hub id such as Qwen/Qwen3-0.6B."
         )
-    return cast(Path, epath.Path(text))
+    return cast(Path, BucketPath.of(text))
 
 
 def is_local(path: Path) -> bool:
@@ -31,16 +30,15 @@ def is_local(path: Path) -> bool:
 
 
 def file_size(path: Path) -> int:
+    return path.stat().st_size
+
+
+def modified(path: Path) -> int | str:
     status: Any = path.stat()
-    return status.st_size if isinstance(status, os.stat_result) else status.length
+    return status.st_mtime_ns if isinstance(status, os.stat_result) else status.version
 
 
-def modified(path: Path) -> int:
-    status: Any = path.stat()
-    return status.st_mtime_ns if isinstance(status, os.stat_result) else status.mtime
-
-
-def stamp(path: Path) -> tuple[int, ...]:
+def stamp(path: Path) -> tuple[Any, ...]:
     """Changes whenever a file is written or replaced, even by a copy that keeps its size and its date."""
     try:
         status: Any = path.stat()
@@ -48,7 +46,7 @@ def stamp(path: Path) -> tuple[int, ...]:
         return ()
     if isinstance(status, os.stat_result):
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
-    return status.length, status.mtime
+    return tuple(status)
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:

@@ -33,6 +33,7 @@ DTYPES: dict[str, np.dtype] = {
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _MAX_RANK = 16
 _SHORTEST_RUN = 1024  # Below this many bytes, a system call costs more than reading the gaps too.
+_SHORTEST_RANGE = 4 << 20  # The same for a request to a bucket.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -61,7 +62,8 @@ class FileTensor:
         # The last axis that is cut: all after it is consecutive in the file.
         cut = max((axis for axis, size in enumerate(result.shape) if size != self.shape[axis]), default=0)
         runs = math.prod(result.shape[:cut])
-        if runs > 1 and result.nbytes // runs < _SHORTEST_RUN:
+        local = is_local(self.path)
+        if runs > 1 and result.nbytes // runs < (_SHORTEST_RUN if local else _SHORTEST_RANGE):
             wide = (*index[:cut], slice(0, self.shape[cut]), *index[cut + 1 :])
             rows = arrays.piece_shape(arrays.extent(wide), 1 << 21, (1,) * cut + self.shape[cut:])
             for piece in arrays.tiles(wide, rows):
@@ -73,7 +75,6 @@ class FileTensor:
             range(s.start * stride, s.stop * stride, stride)
             for s, stride in zip(index[:cut], strides, strict=False)
         )
-        local = is_local(self.path)
         for run, offsets in zip(
             arrays.as_bytes(result).reshape(runs, -1), itertools.product(*steps), strict=True
         ):
@@ -85,8 +86,7 @@ class FileTensor:
                 count = os.preadv(file.fileno(), [buffer[: 1 << 30]], offset)
             else:
                 file.seek(offset)
-                data = file.read(min(len(buffer), arrays.PIECE_BYTES))
-                buffer[: (count := len(data))] = data
+                count = file.readinto(buffer)
             if not count:
                 raise CheckpointError(f"{self.path} was truncated while it was being read.")
             buffer = buffer[count:]

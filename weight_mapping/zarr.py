@@ -1,20 +1,20 @@
 """Zarr 3 arrays as Orbax keeps them: one file for each shard, holding uncompressed chunks with checksums.
 
-TensorStore reads the same files. Here a shard is written in one pass, through `etils.epath` where it is in a
-bucket, and reading holds one chunk beside the result.
+TensorStore reads the same files. Here a shard is written in one pass, and reading holds one chunk beside the
+result, or a few where they come from a bucket.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, ClassVar
 
 import google_crc32c
 import ml_dtypes  # noqa: F401 (gives NumPy the names of bfloat16 and the narrow dtypes)
 import numpy as np
 
-from weight_mapping import arrays
+from weight_mapping import arrays, buckets, parallel
 from weight_mapping.errors import CheckpointError
 from weight_mapping.files import file_size, is_local, read_json
 from weight_mapping.layout import Shape
@@ -107,43 +107,40 @@ class Array:
 
     def stored_checksums(self, shard: Index) -> bytes:
         """What `encode` reported for a file that it wrote."""
-        checksums = b""
-        with self.file(shard).open("rb") as file:
-            for end in range(
-                self._chunk_bytes, self.file_bytes(shard) - self._table_bytes + 1, self._chunk_bytes
-            ):
-                file.seek(end - _CHECKSUM)
-                checksums += file.read(_CHECKSUM)
-        return checksums
+        path = self.file(shard)
+        ends = range(self._chunk_bytes, self.file_bytes(shard) - self._table_bytes + 1, self._chunk_bytes)
+        return b"".join(_each(path, lambda end: _read(path, end - _CHECKSUM, _CHECKSUM), ends))
 
     def read(self, index: Index) -> np.ndarray:
         index = arrays.bounded(index, self.shape)
         result = arrays.empty(arrays.extent(index), self.dtype)
         for shard in arrays.tiles(self._cover(index, self.shard), self.shard) if result.size else ():
-            path = self.file(shard)
             try:
-                with path.open("rb") as file:
-                    file.seek(self.file_bytes(shard) - self._table_bytes)
-                    table = _verified(file, self._table_bytes, path).view("<u8").reshape(*self._grid, 2)
-                    for tile in arrays.tiles(
-                        self._cover(arrays.overlap(shard, index), self.chunk), self.chunk
-                    ):
-                        offset = int(table[_position(arrays.relative(tile, shard), self.chunk)][0])
-                        chunk = self._chunk_at(file, offset, path)
-                        part = arrays.overlap(tile, index)
-                        arrays.copy(
-                            arrays.view(result, arrays.relative(part, index)),
-                            arrays.view(chunk, arrays.relative(part, tile)),
-                        )
+                self._fill(result, index, shard)
             except OSError as error:
-                raise damaged(path, f"cannot be read ({error.strerror or error})") from None
+                raise damaged(self.file(shard), f"cannot be read ({error.strerror or error})") from None
         return result
 
-    def _chunk_at(self, file: BinaryIO, offset: int, path: Path) -> np.ndarray:
+    def _fill(self, result: np.ndarray, index: Index, shard: Index) -> None:
+        """Copy what one shard holds of `index`."""
+        path = self.file(shard)
+        table = _verified(path, self.file_bytes(shard) - self._table_bytes, self._table_bytes)
+        table = table.view("<u8").reshape(*self._grid, 2)
+
+        def copy(tile: Index) -> None:
+            chunk = self._chunk_at(path, int(table[_position(arrays.relative(tile, shard), self.chunk)][0]))
+            part = arrays.overlap(tile, index)
+            arrays.copy(
+                arrays.view(result, arrays.relative(part, index)),
+                arrays.view(chunk, arrays.relative(part, tile)),
+            )
+
+        _each(path, copy, arrays.tiles(self._cover(arrays.overlap(shard, index), self.chunk), self.chunk))
+
+    def _chunk_at(self, path: Path, offset: int) -> np.ndarray:
         start = offset // self._chunk_bytes * _CHECKSUM
         expected = None if self.checksums is None else self.checksums[path.name][start : start + _CHECKSUM]
-        file.seek(offset)
-        return _verified(file, self._chunk_bytes, path, expected).view(self.dtype).reshape(self.chunk)
+        return _verified(path, offset, self._chunk_bytes, expected).view(self.dtype).reshape(self.chunk)
 
     @property
     def _grid(self) -> Shape:
@@ -204,8 +201,19 @@ def _sealed(array: np.ndarray) -> tuple[memoryview, bytes]:
     return data.data, google_crc32c.value(data).to_bytes(_CHECKSUM, "little")
 
 
-def _verified(file: BinaryIO, size: int, path: Path, expected: bytes | None = None) -> np.ndarray:
-    raw = file.read(size)
+def _each(path: Path, read: Callable[[Any], Any], places: Iterable[Any]) -> list[Any]:
+    """A bucket takes long to answer, so it is asked for several places at once."""
+    return list(map(read, places) if is_local(path) else parallel.ahead(read, places, buckets.REQUESTS))
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def _verified(path: Path, offset: int, size: int, expected: bytes | None = None) -> np.ndarray:
+    raw = _read(path, offset, size)
     data = np.frombuffer(raw, np.uint8)[:-_CHECKSUM]
     if len(raw) != size or google_crc32c.value(data) != int.from_bytes(raw[-_CHECKSUM:], "little"):
         raise damaged(path, "fails its checksum")

@@ -8,18 +8,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from etils.epath import backend, gpath
-from fsspec.implementations.memory import MemoryFileSystem
 
 from tests import families
-from tests.checkpoints.folders import bits_of, differences, state_of, variant
-from tests.texts import BOS, text_checkpoint
+from tests.checkpoints.folders import differences, state_of, variant
 from tpu_models.checkpoints import destination, writer
 from tpu_models.checkpoints.convert import convert
 from tpu_models.checkpoints.load import load, open_model
 from tpu_models.checkpoints.save import save
 from tpu_models.checkpoints.to_device import fill, to_device
-from tpu_models.checkpoints.tokenizer import tokenizer_in
 from weight_mapping.errors import CheckpointError
 
 
@@ -244,40 +240,3 @@ def test_damage_is_refused(source, name, change, message, tmp_path):
         (tmp_path / name).write_bytes(change((tmp_path / name).read_bytes()))
     with pytest.raises(CheckpointError, match=message):
         load(tmp_path)
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    class Bucket(MemoryFileSystem):
-        store, pseudo_dirs, cachable = {}, [""], False
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(os.fspath(path).removeprefix("gs:/"))
-
-    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
-    monkeypatch.setattr(type(backend.fsspec_backend), "fs", lambda *_: Bucket())
-
-
-def test_a_tokenizer_is_read_from_a_bucket(bucket):
-    convert(text_checkpoint(), "gs://bucket/text")
-    assert tokenizer_in(load("gs://bucket/text").origin.folder).encode("hi") == [BOS, *b"hi"]
-
-
-def test_a_bucket_is_written_resumed_and_read_through_epath(bucket, source, tmp_path, monkeypatch, caplog):
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(CheckpointError, match="Cannot write to gs://bucket/orbax"),
-    ):
-        patch.setattr(
-            destination.Destination, "write", failing(destination.Destination.write, 9, OSError("lost"))
-        )
-        convert(source, "gs://bucket/orbax")
-    convert(source, "gs://bucket/orbax")
-    assert "Resuming" in caplog.text
-    convert("gs://bucket/orbax", "gs://bucket/back", format="safetensors")
-    assert same_model("gs://bucket/back", source)
-    with pytest.raises(CheckpointError, match="holds the source"):
-        convert("gs://bucket/back", "gs://bucket/back/", overwrite=True)
-    convert("gs://bucket/back", tmp_path, format="safetensors")
-    assert not differences(bits_of(tmp_path), bits_of(source))

@@ -66,7 +66,7 @@ class Opened:
     """What the source's quantized format stores beside its codes and scales."""
     record: dict[str, Any] | None = None
     """How a recipe quantized the stored weights."""
-    stamps: Mapping[Path, tuple[int, ...]] = field(default_factory=dict)
+    stamps: Mapping[Path, tuple[Any, ...]] = field(default_factory=dict)
     """Of the source's files, from before their headers were read."""
 
     def require_unchanged(self) -> None:

@@ -16,7 +16,7 @@ from tpu_models.checkpoints.load import open_model
 from tpu_models.checkpoints.quantized import quantize
 from weight_mapping import hub
 from weight_mapping.errors import ConfigError
-from weight_mapping.files import as_path, readable
+from weight_mapping.files import readable
 
 DEFAULT_MEMORY = 2 << 30
 _log = logging.getLogger("tpu_models")
@@ -39,7 +39,7 @@ def convert(
     dtype = check_dtype(dtype)
     if max_memory is not None and max_memory < writer.MIN_MEMORY:
         raise ConfigError(f"The memory limit must be at least 1 MiB, not {readable(max_memory)}.")
-    target = Destination(as_path(destination), overwrite)
+    target = Destination.at(destination, overwrite)
     target.check(hub.locate(source, revision, weights=False))  # Before any long download.
     opened = open_model(
         source,

@@ -160,7 +160,7 @@ def open_folder(path: Path, dtype: str, weights: str, changes: Config, seed: int
     return opened
 
 
-def _stamps(path: Path) -> dict[Path, tuple[int, ...]]:
+def _stamps(path: Path) -> dict[Path, tuple[Any, ...]]:
     files = [path / name for name in folder.companion_names(path)]
     if orbax.holds(path):
         files += orbax.files(path)

@@ -15,7 +15,6 @@ from tpu_models.checkpoints.load import open_folder
 from tpu_models.checkpoints.variables import variables
 from weight_mapping import arrays, hub
 from weight_mapping.errors import CheckpointError, ConfigError
-from weight_mapping.files import as_path
 
 _log = logging.getLogger("tpu_models")
 
@@ -42,7 +41,7 @@ def save(model: Any, folder: hub.Source, format: str = "orbax", *, overwrite: bo
         )
     config = config_of(model)
     values = {path: variable.get_value() for path, (_, variable) in variables(model).items()}
-    target = Destination(as_path(folder), overwrite)
+    target = Destination.at(folder, overwrite)
     from_device.with_weights(values, lambda weights: _write(model, config, weights, target, format))
 
 

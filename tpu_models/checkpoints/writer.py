@@ -81,10 +81,9 @@ def write(
             list(parallel.ahead(run, left, budget.threads) if format == "orbax" else map(run, left))
         opened.require_unchanged()
         small = describe(companions) | companions
-        for name, data in small.items():
-            target.write(target.stage / name, [data])
+        target.write_small(small)
         top = [file.name for task in tasks for file in task.files if file.parent == target.stage]
-        target.publish(list(dict.fromkeys([*top, *(name.partition("/")[0] for name in small)])), _replaced)
+        target.publish(list(dict.fromkeys([*top, *(name.partition("/")[0] for name in small)])), is_replaced)
     return total
 
 
@@ -136,7 +135,7 @@ def _counted(contents: Iterable[Any], advance: Callable[[int], None]) -> Iterato
         advance(len(data))
 
 
-def _replaced(entry: Path) -> bool:
+def is_replaced(entry: Path) -> bool:
     """Whether this would be mistaken for a part of the new checkpoint."""
     name = entry.name
     shard = "-of-" in name and name.endswith((".safetensors", ".bin"))

@@ -30,7 +30,7 @@ def locate(source: Source, revision: str | None = None, *, weights: bool = True)
     try:
         exists = path.exists()
         is_folder = path.is_dir()
-    except (OSError, ImportError) as error:
+    except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error}.") from None
     if not exists:
         raise CheckpointError(f"{path} does not exist. Give a folder, or a hub id such as Qwen/Qwen3-0.6B.")

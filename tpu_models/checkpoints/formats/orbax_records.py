@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from weight_mapping import arrays, parallel, zarr
+from weight_mapping.buckets import EXTRAS
 from weight_mapping.files import is_local, json_bytes, read_json
 from weight_mapping.tensor import Index, Tensor
 
@@ -75,7 +76,7 @@ def open_arrays(folder: Path) -> dict[Key, Tensor]:
         ]
     except (LookupError, TypeError, AttributeError):
         raise zarr.damaged(folder / TREE, "does not describe a tree") from None
-    base = {"driver": "file", "path": f"{folder}/"} if is_local(folder) else f"{os.fspath(folder)}/"
+    base = {"driver": "file", "path": f"{folder}/"} if is_local(folder) else _bucket_store(folder)
     context = tensorstore.Context()
 
     def open_one(key: Key) -> Tensor:
@@ -96,6 +97,18 @@ def open_arrays(folder: Path) -> dict[Key, Tensor]:
         return _Stored(folder / name, tuple(array.shape), array.dtype.numpy_dtype, array)
 
     return dict(zip(keys, parallel.ahead(open_one, keys), strict=True))
+
+
+def _bucket_store(folder: Any) -> dict[str, str]:
+    """TensorStore has clients of its own, which must be told of a server other than the cloud's."""
+    bucket, *parts = folder.key.parts
+    spec = {"driver": EXTRAS[folder.scheme], "bucket": bucket, "path": "".join(f"{part}/" for part in parts)}
+    if endpoint := folder.endpoint():
+        if folder.scheme == "gs":
+            os.environ.setdefault("TENSORSTORE_GCS_HTTP_URL", endpoint)
+        else:
+            spec["endpoint"] = endpoint
+    return spec
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ import jax
 import orbax.checkpoint as ocp
 from tensorboardX import SummaryWriter
 
+from tpu_models.checkpoints.mirror import CONFIGS, KEPT, Mirror
 from weight_mapping.errors import CheckpointError, ConfigError, Error
 from weight_mapping.files import as_path, is_local
 
@@ -22,17 +23,18 @@ class RunFolder:
     """`checkpoints/STEP` holds `state`, the arrays, and `run`, which is JSON."""
 
     def __init__(self, location: Any, held: ExitStack) -> None:
-        self.path: Path = as_path(location)
-        if not is_local(self.path):
-            raise ConfigError(
-                f"`output_dir` must be a local folder, not {location}. Copy it there afterwards."
-            )
-        self.path = self.path.resolve()
+        given: Any = as_path(location)
+        self._mirror = None if is_local(given) else held.enter_context(Mirror(given))
+        self.path: Any = self._mirror or given.resolve()
+        """Where the result is saved, and how messages name the run."""
+        self._local = Path(self.path)
         self._held = held
         self._events: SummaryWriter | None = None
-        checkpoints = self.path / "checkpoints"
+        checkpoints = self._local / "checkpoints"
         with self._explained("write to"):
-            holds_model = any((self.path / name).exists() for name in ("config.json", "adapter_config.json"))
+            if self._mirror:
+                self._mirror.fetch_last()
+            holds_model = any((given / name).exists() for name in CONFIGS)
             if holds_model and not any(checkpoints.glob("*/run")):
                 raise CheckpointError(
                     f"{self.path} holds a model, and no run to resume. Choose another `output_dir`."
@@ -40,7 +42,7 @@ class RunFolder:
             checkpoints.mkdir(parents=True, exist_ok=True)
             self._lock(checkpoints)
             options = ocp.CheckpointManagerOptions(
-                max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
+                max_to_keep=KEPT, enable_async_checkpointing=False, cleanup_tmp_directories=True
             )
             self._manager = held.enter_context(ocp.CheckpointManager(checkpoints, options=options))
 
@@ -83,15 +85,20 @@ class RunFolder:
                 self._events.flush()
             arguments = ocp.args.Composite(state=ocp.args.StandardSave(state), run=run)
             self._manager.save(len(history), args=arguments, force=True)
+            if self._mirror:
+                self._mirror.send_checkpoint(len(history))
 
     def discard_last(self) -> None:
-        self._manager.delete(self.step)
+        step = self.step
+        self._manager.delete(step)
+        if self._mirror:
+            self._mirror.discard(step)
 
     def record(self, entry: Mapping[str, Any]) -> None:
         if self._events is None:
             # TensorBoard then hides what a killed run wrote after its last checkpoint.
             writer = SummaryWriter(
-                str(self.path / "runs"),
+                str(self._local / "runs"),
                 purge_step=entry["step"],
                 flush_secs=5,
                 filename_suffix=self._suffix(),
@@ -104,7 +111,7 @@ class RunFolder:
 
     def _suffix(self) -> str:
         """An event file is named by the second, in which another may have begun."""
-        return f".{len(list(self.path.glob('runs/*'))):04}"
+        return f".{len(list(self._local.glob('runs/*'))):04}"
 
     def _lock(self, folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)

@@ -10,7 +10,7 @@ from tpu_models.checkpoints.destination import Destination
 from tpu_models.checkpoints.formats.peft import files
 from tpu_models.checkpoints.formats.peft.finetune import Finetune, peft_name
 from weight_mapping import hub, safetensors
-from weight_mapping.files import as_path, json_bytes
+from weight_mapping.files import json_bytes
 from weight_mapping.tensor import Tensor
 
 
@@ -40,7 +40,7 @@ def write_finetune(folder: hub.Source, finetune: Finetune, origin: Origin | None
         # The one place where PEFT takes a new key in silence.
         "auto_mapping": {files.VERSION_KEY: 1 if plain else 2},
     }
-    target = Destination(as_path(folder), overwrite=True)
+    target = Destination.at(folder, overwrite=True)
     with target.writing(None):
         target.write(target.stage / files.WEIGHTS, safetensors.encode(_tensors(finetune, origin)))
         target.write(target.stage / files.CONFIG, [json_bytes(config)])
