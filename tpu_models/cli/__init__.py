@@ -4,7 +4,6 @@ import importlib
 import logging
 import os
 import sys
-from importlib.util import module_from_spec, spec_from_file_location
 from typing import Annotated, Any
 
 import typer
@@ -12,13 +11,15 @@ from typer.core import TyperCommand
 
 import tpu_models
 from tpu_models.cli.options import with_flag_groups
+from tpu_models.cli.plugins import import_plugin
 from tpu_models.dependencies import explaining_broken_imports
-from weight_mapping.errors import ConfigError, Error
+from weight_mapping.errors import Error
 
 _COMMANDS = (
     "generate",
     "chat",
     "serve",
+    "batch",
     "moderate",
     "convert",
     "inspect",
@@ -82,19 +83,7 @@ def _about(
 ) -> None:
     """Run, serve, inspect and convert transformer models in JAX."""
     for name in plugins or ():
-        _import(name)
-
-
-def _import(name: str) -> None:
-    """Other errors in the user's own code keep their traceback."""
-    try:
-        if not name.endswith(".py"):
-            importlib.import_module(name)
-        elif (spec := spec_from_file_location(f"_plugin_{len(sys.modules)}", name)) and spec.loader:
-            sys.modules[spec.name] = module = module_from_spec(spec)
-            spec.loader.exec_module(module)
-    except (ModuleNotFoundError, FileNotFoundError) as error:
-        raise ConfigError(f"--import {name}: {error}.") from None
+        import_plugin(name)
 
 
 def main() -> None:

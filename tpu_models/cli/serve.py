@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 from tpu_models.cli.options import EngineFlags, Source, section
+from tpu_models.cli.served import RayAddress, Repeated, ReplicaResources, Replicas, Served, on_ray
 from tpu_models.server.address import claim
 from tpu_models.server.options import Options
 from weight_mapping.errors import ConfigError
 
-_EXTRA = ("cachetools", "fastapi", "uvicorn", "prometheus_client", "httpx")
-Repeated = list[str] | None
 _server = section("Server")
 _safety = section("Safety")
 _hosts = section("Many hosts")
@@ -56,13 +55,17 @@ def serve(
     ] = None,
     max_body_size: Annotated[int, _safety("In bytes.", min=1)] = Options.max_body_bytes,
     max_images: Annotated[int, _safety("In one request, with videos.", min=0)] = Options.max_images,
+    replicas: Replicas = None,
+    ray_address: RayAddress = None,
+    replica_resources: ReplicaResources = None,
+    routing: Annotated[str, on_ray("prefix, or random.")] = "prefix",
     coordinator: Annotated[str | None, _hosts("HOST:PORT on host 0, for JAX's runtime.")] = None,
     nnodes: Annotated[int, _hosts("How many there are.", min=1)] = 1,
     node_rank: Annotated[int, _hosts("This one's number.", min=0)] = 0,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs."""
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise ConfigError(f"Serving needs {missing[0]}, from the server extra: pip install '.[server]'.")
+    if not find_spec("uvicorn"):
+        raise ConfigError("Serving needs uvicorn, from the server extra: pip install '.[server]'.")
     options = Options(
         names=served_model_name or [model],
         api_key=api_key,
@@ -78,27 +81,24 @@ def serve(
         step_timeout=step_timeout,
         access_log=access_log,
     )
-    folders = _adapter_folders(lora_modules or [], options)
+    served = Served.of(model, engine, options.names, lora_modules)
+    if routing not in ("prefix", "random"):
+        raise ConfigError(f"--routing takes prefix or random, not {routing!r}.")
+    if placement := served.placement(replicas, ray_address, replica_resources):
+        if coordinator is not None or nnodes > 1 or node_rank:
+            raise ConfigError("A replica runs on one host, so --replicas cannot go with the flags for many.")
+        port_for_all = claim(host, port)
+        from tpu_models.server.replicas.running import run
+
+        return run(served.open, warmup, options, port_for_all, placement, routing)
     claimed = claim(host, port) if _join_hosts(coordinator, nnodes, node_rank) == 0 else None
     from tpu_models.server import running
 
-    llm = engine.open(model, adapters=list(folders.values()))
-    adapters = {name: llm.frontend.adapter(folder) for name, folder in folders.items()}
+    llm, adapters = served.open()
     if warmup:
         typer.echo("Compiling. Later starts are quicker.", err=True)
         running.warm_up(llm)
     running.run(llm, adapters, options, claimed)
-
-
-def _adapter_folders(modules: list[str], options: Options) -> dict[str, str]:
-    folders: dict[str, str] = {}
-    for name, _, folder in (module.partition("=") for module in modules):
-        if not name or not folder:
-            raise ConfigError(f"--lora-modules takes NAME=FOLDER, not {name or folder!r}.")
-        if name in (*folders, *options.names):
-            raise ConfigError(f"--lora-modules gives the name {name!r} to a second model.")
-        folders[name] = folder
-    return folders
 
 
 def _join_hosts(coordinator: str | None, count: int, rank: int) -> int:

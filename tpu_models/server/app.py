@@ -1,16 +1,17 @@
 """Every route, behind the gate."""
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from tpu_models.server.anthropic.routes import Messages
 from tpu_models.server.embeddings.routes import Embeddings
 from tpu_models.server.encoding import json_response
 from tpu_models.server.errors import ApiError
-from tpu_models.server.gate import Gate
+from tpu_models.server.gate import guarded
 from tpu_models.server.openai.routes import Completions
 from tpu_models.server.responses.routes import Responses
 from tpu_models.server.service import Route, Service
@@ -28,14 +29,13 @@ def make_app(service: Service, on_loopback: bool) -> ASGIApp:
     routes: list[Route] = [("GET", "/health", health), ("GET", "/metrics", metrics)]
     for group in (Completions(service), Responses(service), Messages(service), Embeddings(service)):
         routes += group.routes
-    api = FastAPI(openapi_url=None, redirect_slashes=False)
+    api = Starlette()
+    api.router.redirect_slashes = False
     for method, path, route in routes:
         api.add_route(path, route, [method])
     for kind in (Error, HTTPException, RecursionError, Exception):
         api.add_exception_handler(kind, _refuse)
-    app: ASGIApp = Gate(api, service.options, service.driver.metrics, on_loopback)
-    origins = service.options.origins
-    return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"]) if origins else app
+    return guarded(api, service.options, service.driver.metrics.responses, on_loopback)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import queue
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -22,6 +24,13 @@ _log = logging.getLogger("tpu_models")
 _STOP_SECONDS = 30
 """A step that hangs must not keep the process alive."""
 _DEAD = "The engine has failed. The server's log has the cause."
+
+
+def favor_steps() -> None:
+    """Set up the interpreter of a process that drives an engine. Call this once all is loaded."""
+    gc.freeze()  # A full collection would walk all that is loaded, and stall every stream meanwhile.
+    # A step gives up the GIL dozens of times, and each time waits this long for a thread that writes a reply.
+    sys.setswitchinterval(0.0005)
 
 
 class Driver:

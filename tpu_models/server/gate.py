@@ -5,11 +5,12 @@ import hmac
 import re
 from typing import Any
 
+from prometheus_client import Counter
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tpu_models.server.errors import ApiError
-from tpu_models.server.metrics import Metrics
 from tpu_models.server.options import Options
 
 UPLOAD_SECONDS = 60
@@ -17,19 +18,25 @@ UPLOAD_SECONDS = 60
 _LOCAL_HOST = re.compile(r"([\w-]+|.+\.(localhost|internal)|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
 
 
+def guarded(app: ASGIApp, options: Options, responses: Counter, on_loopback: bool) -> ASGIApp:
+    app = Gate(app, options, responses, on_loopback)
+    origins = options.origins
+    return CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"]) if origins else app
+
+
 class Gate:
     """Leaves the body in `scope["body"]`, and cancels the app's task when the client goes away."""
 
-    def __init__(self, app: ASGIApp, options: Options, metrics: Metrics, on_loopback: bool) -> None:
+    def __init__(self, app: ASGIApp, options: Options, responses: Counter, on_loopback: bool) -> None:
         self._app = app
         self._options = options
-        self._metrics = metrics
+        self._responses = responses
         self._on_loopback = on_loopback
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self._metrics.responses.labels(message["status"]).inc()
+                self._responses.labels(message["status"]).inc()
             await send(message)
 
         try:

@@ -26,12 +26,16 @@ _COUNTERS = {
 }
 
 
+def response_counter(registry: CollectorRegistry) -> Counter:
+    return Counter("responses", "HTTP responses.", ["status"], namespace="tpu_models", registry=registry)
+
+
 class Metrics(Collector):
     def __init__(self, stats: Callable[[], Mapping[str, Any]]) -> None:
         self._stats = stats
         self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "tpu_models", "registry": self._registry}
-        self.responses = Counter("responses", "HTTP responses.", ["status"], **own)
+        self.responses = response_counter(self._registry)
         self.requests = Counter("requests", "Requests that reached the engine.", ["outcome"], **own)
         own["buckets"] = _SECONDS
         self.first_token = Histogram("time_to_first_token_seconds", "From arrival to the first token.", **own)

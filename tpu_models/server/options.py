@@ -22,6 +22,8 @@ class Options:
     store_bytes: int = 256 * 2**20
     store_seconds: float = 3600
     """Of the responses that are kept for `previous_response_id`."""
+    tag: str = ""
+    """Hex digits that begin the id of each response, by which the front of replicas finds its store."""
     drain_seconds: int = 60
     step_timeout: float = 60
     """Seconds after which a step that has not ended fails `/health`."""

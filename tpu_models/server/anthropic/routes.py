@@ -3,7 +3,8 @@
 import asyncio
 from dataclasses import replace
 
-from fastapi import Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from tpu_models.server.anthropic import bodies, conversation
 from tpu_models.server.anthropic.replies import Reply

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from fastapi import Request, Response
 from pydantic import Field
-from starlette.responses import StreamingResponse
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 
 from tpu_models.engine.requests.handle import Delta
 from tpu_models.engine.requests.submission import Submission

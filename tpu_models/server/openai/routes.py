@@ -6,7 +6,8 @@ import uuid
 from functools import partial
 from typing import Any
 
-from fastapi import Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from tpu_models.engine.frontend.frontend import Frontend
 from tpu_models.engine.frontend.moderation import STANDARD, Asking, judging, read_categories

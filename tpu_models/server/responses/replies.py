@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import time
-import uuid
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -36,7 +35,7 @@ class Reply:
         self._tokenizer = tokenizer
         self._store = store
         self._blocks = Blocks()
-        self._key = uuid.uuid4().hex
+        self._key = store.new_key()
         self._numbers = itertools.count()
         params = job.submissions[0].params
         self._begun: Object = {

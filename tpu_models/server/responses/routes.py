@@ -2,7 +2,8 @@
 
 import asyncio
 
-from fastapi import Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from tpu_models.server.encoding import json_response
 from tpu_models.server.errors import ApiError
@@ -16,7 +17,7 @@ class Responses:
     def __init__(self, service: Service) -> None:
         self._service = service
         options = service.options
-        self._store = Store(options.store_bytes, options.store_seconds, options.max_body_bytes)
+        self._store = Store(options.store_bytes, options.store_seconds, options.max_body_bytes, options.tag)
         self.routes: list[Route] = [
             ("POST", "/v1/responses", self.create),
             ("GET", "/v1/responses/{id}", self.get),

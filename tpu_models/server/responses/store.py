@@ -2,6 +2,7 @@
 
 import json
 import threading
+import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,10 +31,15 @@ class _Entry(NamedTuple):
 class Store:
     """Any thread may call it."""
 
-    def __init__(self, max_bytes: int, seconds: float, max_read_bytes: int) -> None:
+    def __init__(self, max_bytes: int, seconds: float, max_read_bytes: int, tag: str = "") -> None:
+        self._tag = tag
         self._entries = TTLCache[str, _Entry](max_bytes, seconds, getsizeof=_Entry.size)
         self._max_read_bytes = max_read_bytes
         self._lock = threading.Lock()
+
+    def new_key(self) -> str:
+        """What the ids of a response and of its items are made from."""
+        return self._tag + uuid.uuid4().hex[len(self._tag) :]
 
     def put(self, response: Object, inputs: list[Object]) -> bool:
         """False if it is larger than the whole store."""
