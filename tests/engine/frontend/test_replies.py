@@ -40,9 +40,37 @@ MISTRAL = f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}"
 LISTED = f'[{{"name": "weather", "arguments": {ARGUMENTS}}}]'
 KIMI = f"<|tool_call_begin|>functions.weather:12<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|>"
 KIMI_ALL = f"<|tool_calls_section_begin|>{KIMI}<|tool_calls_section_end|>"
+CITY = '<｜DSML｜parameter name="city" string="true">Oslo</｜DSML｜parameter>\n'
+INVOKE = f'<｜DSML｜invoke name="weather">\n{CITY}</｜DSML｜invoke>\n'
+INVOKE_TIME = '<｜DSML｜invoke name="get-time">\n\n</｜DSML｜invoke>\n'
+DSML = f"<｜DSML｜function_calls>\n{INVOKE}</｜DSML｜function_calls>"
 TYPED = [("weather", {"city": "12", "days": 12, "at": [True], "unit": "C"})]
 
 ANSWERS = [
+    (
+        "dsml",
+        f"<think>Hm.</think>Wait.\n\n{DSML.replace(INVOKE, INVOKE + INVOKE_TIME)}",
+        ("Hm.", "Wait.", [OSLO, TIME]),
+    ),
+    (
+        "dsml",
+        DSML.replace(
+            CITY,
+            "".join(
+                f'<｜DSML｜parameter name="{key}" string="{is_string}">{value}</｜DSML｜parameter>\n'
+                for key, is_string, value in (
+                    *(("city", "true", 12), ("days", "false", 12)),
+                    *(("at", "false", "[true]"), ("unit", "true", "C")),
+                )
+            ),
+        ),
+        ("", "", TYPED),
+    ),
+    (
+        "dsml",
+        DSML.replace("city", "note").replace("Oslo", ' "1"\n</｜DSML｜invoke>\\n '),
+        ("", "", [("weather", {"note": ' "1"\n</｜DSML｜invoke>\\n '})]),
+    ),
     (
         "glm",
         f"\n<think>Hm.</think>\nWait.\n{GLM}\n<tool_call>get-time</tool_call>",
@@ -129,6 +157,9 @@ MALFORMED = [
         for name, call in (("glm", GLM), ("gemma4", GEMMA), ("kimi", KIMI))
     ],
     ("glm", GLM[:-20]),
+    ("dsml", DSML.replace("weather", "unknown")),
+    ("dsml", DSML.replace("true", "false")),
+    ("dsml", DSML.partition("</｜DSML｜invoke>")[0]),
     ("qwen-xml", XML.replace("</function>", "")),
     ("gemma4", GEMMA.replace("}", "")),
     ("mistral", MISTRAL[:-1]),
@@ -265,11 +296,13 @@ STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": Tru
 JSON = {"structured_outputs": {"json": WEATHER}}
 CALLS = {"qwen": TAGGED, "llama3": LLAMA, "llama4": LLAMA, "harmony": HARMONY.removesuffix("<|call|>")}
 CALLS |= {"glm": GLM, "qwen-xml": XML, "gemma4": GEMMA, "mistral": MISTRAL, "kimi": KIMI_ALL}
+CALLS["dsml"] = f"\n\n{DSML}"
 CALLS |= {"mistral-list": f"[TOOL_CALLS]{LISTED}", "phi4-mini": f"<|tool_call|>{LISTED}<|/tool_call|>"}
 THOUGHTS = {"harmony": ANALYSIS, "glm": "\n<think>Hm é.</think>\n", "kimi": "<think>Hm é.</think>"}
-THOUGHTS |= {"gemma4": "<|channel>thought\nHm é.<channel|>"}
+THOUGHTS |= {"gemma4": "<|channel>thought\nHm é.<channel|>", "dsml": "<think>Hm é.</think>"}
 THOUGHTS |= dict.fromkeys(("mistral", "mistral-list"), "[THINK]Hm é.[/THINK]")
 ONLY_ARGUMENTS = {
+    "dsml": CITY,
     "glm": "<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n",
     "qwen-xml": "<parameter=city>\nOslo\n</parameter>\n",
     "gemma4": 'city:<|"|>Oslo<|"|>',
@@ -373,6 +406,20 @@ def test_templates_get_calls_and_results_in_the_shapes_that_they_take():
     assert json.loads(shown("phi4-mini", everything)[0]["tools"]) == [tool["function"] for tool in TOOLS]
 
 
+def test_a_template_with_dsml_chooses_it_and_its_calls_may_be_parallel():
+    template = "{# ｜DSML｜ <｜tool▁calls▁begin｜> #}{{ [messages, tools] | tojson }}<think>"
+    answer = f"Hm.</think>\n\n{DSML.replace(INVOKE, INVOKE * 2 + INVOKE_TIME)}"
+    for tools in (TOOLS, STRICT):
+        assert parts(play(ask(tools=tools, chat_template=template), answer)) == (
+            "Hm.",
+            "",
+            [OSLO, OSLO, TIME],
+        )
+    loose = [TOOLS[0], {"name": "get-time", "strict": True}]
+    assert parts(play(ask("dsml", tools=loose), DSML.replace(INVOKE, INVOKE * 2)))[2] == [OSLO, OSLO]
+    assert FORMATS["dsml"].write([OSLO]) == DSML
+
+
 def test_parallel_calls_under_a_grammar():
     two = f"{TAGGED}\n{TAGGED_TIME}"
     assert parts(play(ask(tools=TOOLS, tool_choice="required"), two))[2] == [OSLO, TIME]
@@ -381,7 +428,9 @@ def test_parallel_calls_under_a_grammar():
     assert play(ask(tools=STRICT), f"Wait.\n{two}".replace("city", "town")) is None
 
 
-@pytest.mark.parametrize("name", ["auto", "llama3", "deepseek", "harmony", "glm", "qwen-xml", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["auto", "llama3", "deepseek", "harmony", "glm", "qwen-xml", "gemma4", "dsml"]
+)
 def test_a_random_model_makes_the_call_that_it_must(name):
     no_thinking = dict.fromkeys([*tokens_of("<think><|channel>"), ord("a")], -50)
     params = tm.SamplingParams(n=4, seed=0, max_tokens=300, logit_bias=no_thinking)
@@ -394,11 +443,12 @@ def test_a_random_model_makes_the_call_that_it_must(name):
         assert parts([delta for delta in deltas if delta.index == output.index]) == parts([output])
 
 
-def test_markup_that_is_not_in_the_vocabulary_is_spelled_out():
+@pytest.mark.parametrize(("name", "call"), [("qwen", TAGGED), ("dsml", DSML)])
+def test_markup_that_is_not_in_the_vocabulary_is_spelled_out(name, call):
     llm = tm.LLM(
-        checkpoint(), tokenizer=text_checkpoint(), reply_format="qwen", max_model_len=256, num_blocks=64
+        checkpoint(), tokenizer=text_checkpoint(), reply_format=name, max_model_len=1024, num_blocks=64
     )
-    for answer, allowed in [(TAGGED, True), (TAGGED.replace("city", "town"), False)]:
+    for answer, allowed in [(call, True), (call.replace("city", "town"), False)]:
         submission = llm.frontend.prepare_chat(HI, tm.SamplingParams(max_tokens=None), tools=STRICT)
         (request,) = llm.frontend.open_completions(submission)
         for token in [*f"<think>a<b</think>\n\nc<d {answer}".encode(), 257]:
@@ -489,6 +539,7 @@ def test_a_calls_deltas_add_up_to_its_arguments_however_the_stream_is_split(name
     [
         *(("qwen", TAGGED), ("llama3", LLAMA), ("deepseek", DEEP_ALL), ("harmony", HARMONY), ("glm", GLM)),
         *(("qwen-xml", XML), ("gemma4", GEMMA), ("mistral", MISTRAL), ("kimi", KIMI_ALL)),
+        ("dsml", DSML),
         *(("mistral-list", f"[TOOL_CALLS]{LISTED}"), ("phi4-mini", f"<|tool_call|>{LISTED}<|/tool_call|>")),
     ],
 )

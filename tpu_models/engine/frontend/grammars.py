@@ -35,7 +35,8 @@ _END = "<|end of the grammar|>"
 _OWN_GRAMMAR = '{"name": "own", '
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 # The lexer never backs up, so a literal is cut where JSON that begins alike is cut.
-_PIECES = re.compile(r'(<[^<>]+>|\[/?[A-Z_]+\]|"[^"]*"|[{:,])')
+_PIECES = re.compile(r'(<[^<>]+>|\[/?[A-Z_]+\]|"[^"]*"|[{:,]|</?\Z)')
+_TOKEN_IN_TAG = re.compile(r"(\uff5c[A-Z]+\uff5c)")
 # Room to indent, and none to pad for ever.
 _JSON_STYLE = {"x-guidance": {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}}
 
@@ -62,11 +63,15 @@ class Grammar:
 
     def literal(self, text: str) -> str:
         """Markup that has a special token of its own is written with it."""
-        pieces = [(self._special(piece), piece) for piece in _PIECES.split(text) if piece]
+        parts = (piece for part in self._cut(text) for piece in _PIECES.split(part))
+        pieces = [(self._special(piece), piece) for piece in parts if piece]
         return " ".join(_quoted(piece) if token is None else f"<[{token}]>" for token, piece in pieces)
 
     def through(self, pattern: str, marker: str) -> str:
         """Text that matches `pattern`, up to and with the first `marker`."""
+        head, *rest = self._cut(marker)
+        if rest:  # The text would swallow a head that was no part of its own lexeme.
+            return f"{self.rule(f'{pattern} {_quoted(head)}', 'TEXT')} {self.literal(''.join(rest))}"
         lazy = "[lazy]" * (self._special(marker) is None)
         return self.rule(f"{pattern} {self.literal(marker)}", options=lazy)
 
@@ -103,6 +108,11 @@ class Grammar:
         if form.choice is not None:
             return self.choice(form.choice)
         return self.schema({"type": "object"} if form.json_object else form.json)
+
+    def _cut(self, text: str) -> list[str]:
+        """Around each special token that is only a part of a tag, as in DSML."""
+        parts = _TOKEN_IN_TAG.split(text)
+        return parts if parts[1:] and self._special(parts[1]) is not None else [text]
 
     def _counted(self, value: Any) -> str:
         try:

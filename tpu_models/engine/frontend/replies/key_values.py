@@ -40,10 +40,14 @@ class KeyValues(Format):
     def decode(self, text: str, tools: StringParameters) -> Calls:
         raise NotImplementedError
 
+    def label(self, key: str, is_string: bool) -> str:
+        """What stands before a value that is plain text, or before one that is JSON."""
+        return self.key.replace("KEY", key)
+
     def spelled(self, arguments: Any) -> str:
         pairs = arguments.items() if isinstance(arguments, Mapping) else [("arguments", arguments)]
         return self.between.join(
-            self.key.replace("KEY", key)
+            self.label(key, isinstance(value, str))
             + (value.join(self.quotes) if isinstance(value, str) else super(KeyValues, self).spelled(value))
             + self.value_end
             + self.value_gap
@@ -73,7 +77,7 @@ class KeyValues(Format):
         between = grammar.literal(self.between)
         first = later = ""  # The arguments from here on: if none has been written yet, and if one has.
         for key, value in reversed(list(properties.items())):
-            label = grammar.literal(self.key.replace("KEY", key))
+            label = grammar.literal(self.label(key, is_plain_string(value)))
             pair = f"{label} {self._value_rule(grammar, value, definitions)}"
             if key in required:
                 first = grammar.rule(f"{pair} {later}")

@@ -104,7 +104,13 @@ class Reader:
         while True:
             found = whole.search(self._text, self._at)
             end = len(self._text)
-            edge = found or (not self._ended and begun.search(self._text, max(self._at, end - longest)))
+            edge = found
+            if not self._ended and (not found or found.start() > end - longest):
+                # A whole marker may lie inside a longer one that has only begun.
+                unfinished = next(begun.finditer(self._text, max(self._at, end - longest)))
+                if not found or unfinished.start() < found.start():
+                    edge = unfinished
+                    found = None
             self._hold(edge.start() if edge else end)
             if into is not None:
                 into.write(self.release())

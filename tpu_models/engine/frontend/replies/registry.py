@@ -1,5 +1,6 @@
 """The formats of thinking and tool calls, by the names that `reply_format` takes."""
 
+from tpu_models.engine.frontend.replies.dsml import Dsml
 from tpu_models.engine.frontend.replies.formats import DeepSeek, Format, Qwen
 from tpu_models.engine.frontend.replies.harmony import Harmony
 from tpu_models.engine.frontend.replies.key_values import Gemma4, Glm, QwenXml
@@ -9,6 +10,7 @@ from weight_mapping.errors import ConfigError
 
 FORMATS: dict[str, Format] = {
     "harmony": Harmony(),
+    "dsml": Dsml(),
     "deepseek": DeepSeek(),
     "kimi": Kimi(),
     "glm": Glm(),
