@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import jax
 import numpy as np
@@ -162,3 +163,29 @@ def test_another_model_is_refused_and_the_engine_stays_as_it_was(llm):
         with pytest.raises(tm.Error, match=message):
             llm.update_weights(other)
     assert error(llm.generate([PROMPT], PARAMS)[0], reference_of("llama")) < 1e-4
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_new_weights_are_packed_and_unchanged_ones_are_not(quantization, monkeypatch):
+    model = tm.load(checkpoint("llama"), quantization=quantization)
+    llm = tm.LLM(model, max_model_len=32)
+    backend, shapes = llm.engine.backend, []
+    if not backend.packs:
+        pytest.skip("this backend shares the model's own arrays")
+
+    original = type(backend).pack
+
+    def pack(self, weight, activations):
+        shapes.append(weight.shape)
+        return original(self, weight, activations)
+
+    monkeypatch.setattr(type(backend), "pack", pack)
+    layer = model.layers[1].mlp.up_proj
+    for _ in range(2):
+        layer.weight.set_value(jax.tree.map(lambda x: x[::-1], layer.weight.get_value()))
+        llm.update_weights(model)
+    assert shapes == [(96, 64)] * 2
+    held = [weakref.ref(x) for x in jax.tree.leaves(llm.engine.model.layers[0].mlp.up_proj.weight)]
+    del llm
+    gc.collect()
+    assert all(reference() is None for reference in held)

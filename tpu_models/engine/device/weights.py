@@ -1,5 +1,7 @@
 """The engine's own copy of a model, with weights in the form that its backend runs fastest."""
 
+import weakref
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from quantization.tensor import Weight, as_weight
+from quantization.tensor import Activations, Weight, as_weight
 from tpu_models import sharding
 from tpu_models.checkpoints.checkpoint import Opened
 from tpu_models.checkpoints.to_device import fill, to_device
@@ -16,6 +18,9 @@ from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.linear import Embedding, GroupedLinear, Linear, Matrix
 from tpu_models.layers.params import axes_of
 from weight_mapping.errors import ConfigError
+
+_PACKINGS: dict[Any, tuple[Any, list[weakref.ref[Any]]]] = {}
+"""By the identities of a backend and of a weight's arrays. An entry keeps none alive, and ends with any."""
 
 
 def load_for_serving(opened: Opened, backend: Backend, mesh: Mesh | None) -> CausalLM:
@@ -98,8 +103,25 @@ def _pack(layer: Matrix, backend: Backend) -> None:
     weight = layer.weight.get_value()
     if isinstance(weight, Packed):
         return
-    if (packed := backend.pack(as_weight(weight), layer.activations)) is not None:
+    if (packed := _packed(weight, layer.activations, backend)) is not None:
         layer.weight.set_value(packed)
+
+
+def _packed(weight: Any, activations: Activations | None, backend: Backend) -> Any:
+    """Arrays never change, so while an engine holds these very ones packed, its next snapshot shares that."""
+    sources, form = jax.tree.flatten(weight)
+    key = (id(backend), *map(id, sources), form, activations)
+    if known := _PACKINGS.get(key):
+        structure, references = known
+        parts = [reference() for reference in references[: structure.num_leaves]]
+        if all(part is not None for part in parts):
+            return jax.tree.unflatten(structure, parts)
+    packed = backend.pack(as_weight(weight), activations)
+    if packed is not None:
+        parts, structure = jax.tree.flatten(packed)
+        forget = partial(_PACKINGS.pop, key)  # It gets the dead reference as its default.
+        _PACKINGS[key] = structure, [weakref.ref(each, forget) for each in (*parts, *sources, backend)]
+    return packed
 
 
 def _arrange(layer: Matrix, backend: Backend, mesh: Mesh | None) -> None:
