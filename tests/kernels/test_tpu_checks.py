@@ -15,6 +15,7 @@ from tpu_models.kernels.base import Kernel, notice
 from tpu_models.kernels.checks import dense, survey, tuning, verdicts
 from tpu_models.kernels.tpu import experts, flash, latent, matmul
 from tpu_models.kernels.tpu.backend import TpuBackend
+from tpu_models.kernels.tpu.chips import CHIPS
 
 pytestmark = [pytest.mark.slow, needs_tokamax]
 REFERENCES = TpuBackend(reference=True)
@@ -30,7 +31,7 @@ def first_contact(tmp_path, monkeypatch):
 def test_the_references_pass_every_case_of_doctor():
     """tokamax's reference of attention holds a copy of the context for every token, so pages are small."""
     cases = [replace(x, page_size=128) if hasattr(x, "page_size") else x for x in survey.cases(REFERENCES)]
-    found = list(verdicts.renew(REFERENCES, cases))
+    found = list(verdicts.renew(replace(REFERENCES, chip=CHIPS["tpu7x"]), cases))
     assert not [(str(case), verdict) for case, verdict in found if verdict.problem]
     assert {case.kernel for case, verdict in found if verdict.error is not None} == set(Kernel)
 

@@ -1,6 +1,7 @@
 """The engine's steps at real widths, lowered for real slices. That runs the kernels' own checks."""
 
 import json
+from dataclasses import replace
 
 import jax
 import pytest
@@ -11,15 +12,21 @@ from tests.families import FAMILIES
 from tests.kernels.tpu_backends import needs_tokamax
 from tests.planning.configs import write
 from tests.recorded import recorded
+from tpu_models import models
 from tpu_models.cli import app
 from tpu_models.engine.device.encoder import Encoder
+from tpu_models.engine.device.programs import programs
+from tpu_models.engine.device.speculation.eagle import EagleProposer
+from tpu_models.engine.device.weights import prepare
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.base import notice
 from tpu_models.kernels.tpu import limits
 from tpu_models.kernels.tpu.backend import TpuBackend
+from tpu_models.layers import Init
+from tpu_models.models.mtp import Predictor
 from tpu_models.planning import slices, traces
 from tpu_models.planning.deployment import Deployment, abstract_mesh
-from tpu_models.planning.lowering import lower, lower_step
+from tpu_models.planning.lowering import lower, lower_step, overflows
 
 pytestmark = [pytest.mark.slow, needs_tokamax]
 
@@ -81,23 +88,78 @@ def calls(kernels, *words):
     return sum(count for name, count in kernels.items() if name.startswith(words))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_lowers_at_a_real_width(name, tmp_path, caplog):
-    notice.cache_clear()
+def widened(name, folder):
     config = json.loads((recorded(name)[0] / "config.json").read_text())
     config |= {key: size for key, size in WIDE.items() if config.get(key)}
     for layer in config.get("per_layer_config", {}).values():
         layer["head_dim"] = 512
     for factors in {"short_factor", "long_factor"} & config.get("rope_parameters", {}).keys():
         config["rope_parameters"][factors] *= 8
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_lowers_at_a_real_width(name, tmp_path, caplog):
+    notice.cache_clear()
+    config = widened(name, tmp_path)
     step = lowered(tmp_path, "v6e-8", 2048)
     if "index_topk" in config:
-        assert "sparse attention have no native kernel" in caplog.text and caplog.text.count("plain XLA") == 1
+        assert "needs a tpu7x" in caplog.text and "448 + 64" in caplog.text
+        assert caplog.text.count("plain XLA") == 2
         return
     recurrent = config.get("layer_types", []).count("linear_attention")
     assert calls(step.kernels, "RPA", "MLA") >= (1 if recurrent else 2) and "plain XLA" not in caplog.text
     assert calls(step.kernels, "fused_conv1d_gdn") >= recurrent, step.kernels
+
+
+@pytest.mark.parametrize("name", ["deepseek-ai--DeepSeek-V3.2", "zai-org--GLM-5"])
+def test_the_indexer_of_a_published_model_lowers_at_its_whole_context(name, published, tmp_path, caplog):
+    notice.cache_clear()
+    config = json.loads((published / name / "config.json").read_text()) | {"num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = plan(tmp_path, "--tpu", "tpu7x-8", "--kv-cache-dtype", "fp8")
+    assert found["fits"] and "indexer runs on plain XLA" not in caplog.text
+    for step in found["lowered"].values():
+        assert calls(step["kernels"], "StreamIdx") >= 4 and not step["problems"], step
+
+
+@pytest.mark.parametrize(
+    ("name", "tpu", "kernel"),
+    [
+        ("deepseek", "v6e-8", "MLA"),
+        ("glm4-moe", "v5p-8", "RPA"),
+        ("qwen3.5-moe", "v6e-4", "RPA"),
+        ("deepseek-v3.2", "tpu7x-8", "StreamIdx"),
+    ],
+)
+def test_drafting_with_a_prediction_layer_lowers(name, tpu, kernel, tmp_path):
+    """The step that verifies, and the draft's two: over that step's tokens, and on from them."""
+    widened(name, tmp_path)
+    target, model = slices.find(tpu), tm.load(tmp_path, weights="abstract", dtype="bfloat16")
+    mesh, backend = abstract_mesh(model, target), TpuBackend(chip=target.chip)
+    sizes = {"max_num_seqs": 16, "kv_cache_dtype": "fp8" if kernel == "StreamIdx" else "auto"}
+    settings = replace(Settings.of(max_model_len=8192, **sizes), max_drafts=3, lookahead=3)
+    served = Deployment.of(model, target, mesh, backend, settings).fitted()
+    prediction = models.find(model.origin.config).prediction
+    draft = prepare(Predictor(model.config, Init(model.embed_tokens.dtype), prediction), backend, mesh)
+    proposer = EagleProposer(served.model, draft, backend, mesh, 3)
+    pools = proposer.abstract_pools(257, served.settings)
+    _, batch = served.batch(64)
+    weights, structure = jax.tree.flatten(served.model)
+
+    def result(program, *arguments):
+        jaxpr, _ = lower(program, arguments, mesh)
+        kernels = traces.kernels(jaxpr)
+        assert any(each.startswith(kernel) for each in kernels) and not overflows(kernels, target.chip)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.eval_shape(program, *arguments)[0]
+
+    forward = programs(structure, backend, served.layout, mesh, draft.taps).forward
+    _, tapped = result(forward, weights, served.pools(), batch)
+    states = result(proposer.programs.extend, proposer.weights, pools, batch, tapped)
+    guesses = result(proposer.programs.chain, proposer.weights, pools, batch, states, 3)
+    assert (tapped.shape, guesses.shape) == ((len(batch.tokens), 4096), (3, len(batch.tokens)))
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3-moe", "deepseek", "gpt-oss"])

@@ -66,6 +66,7 @@ class Kernel(enum.StrEnum):
     LATENT_ATTENTION = "latent attention"
     LATENT_PREFILL = "latent prefill"
     DENSE_ATTENTION = "dense attention"
+    INDEXER = "indexer"
     RECURRENCE = "recurrence"
     MATMUL = "matmul"
     EXPERTS = "experts"
@@ -224,6 +225,10 @@ class Backend(ABC):
     ) -> tuple[jax.Array, Pages]:
         """As `attend` for a `two_way` spec. Row t also sees the next `ahead_T[t]` rows of its sequence."""
         raise TypeError(f"The {self.name} backend attends causally only.")
+
+    def why_no_indexer(self, size: int, dtype: str) -> str | None:
+        """The limit that keeps such pages from an indexer of the backend's own."""
+        return "there is no kernel for it"
 
     @abstractmethod
     def pick(

@@ -1,6 +1,6 @@
 """Attention over the keys that an indexer picks (arXiv 2512.02556), in plain XLA.
 
-I is the indexer's key size. P is the picks of one token: positions, best first, then -1 if there are fewer.
+I is the indexer's key size. P is the picks of one token: positions in any order, then -1 if there are fewer.
 """
 
 from functools import partial

@@ -2,7 +2,11 @@
 
 import functools
 import json
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -109,6 +113,19 @@ def test_logits_equal_pytorch(name):
 
 @each("qwen3.5")
 def test_the_engine_drafts_what_pytorch_does_and_gives_the_targets_text(name, monkeypatch):
+    check_drafts(name, monkeypatch)
+
+
+@pytest.mark.slow
+def test_on_a_mesh():
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("mtp_on_a_mesh.py")]
+    done = subprocess.run(
+        command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-4000:]
+
+
+def check_drafts(name, monkeypatch, **options):
     """Under chunked prefill, after rejected drafts, and the second time from the prefix cache."""
     source, seen, reveal = published_with_mtp(name), [], EagleProposer.reveal
 
@@ -118,7 +135,7 @@ def test_the_engine_drafts_what_pytorch_does_and_gives_the_targets_text(name, mo
         return drafts
 
     monkeypatch.setattr(EagleProposer, "reveal", spy)
-    llm = tm.LLM(source.folder, speculative_config=MTP, **SIZES)
+    llm = tm.LLM(source.folder, speculative_config=MTP, **SIZES, **options)
     prompts = [random_tokens(n, seed=n).tolist() for n in (3, 22)]
     for _ in range(2):
         results = llm.generate(
@@ -135,6 +152,7 @@ def test_the_engine_drafts_what_pytorch_does_and_gives_the_targets_text(name, mo
     assert len(seen) > 16 and llm.stats()["cached_tokens"] == 20
     for tokens, guesses in seen:
         assert guesses == source.logits(tokens, 3)[-3:].argmax(-1).tolist()
+    return llm
 
 
 @pytest.mark.slow

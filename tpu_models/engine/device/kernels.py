@@ -12,11 +12,15 @@ from tpu_models.kernels.base import Backend
 from tpu_models.kernels.checks import tuning, verdicts
 from tpu_models.kernels.checks.cases import AttentionCase, Case, MatmulCase
 from tpu_models.kernels.checks.delta import DeltaCase
+from tpu_models.kernels.checks.indexer import IndexerCase
 from tpu_models.kernels.recurrent.delta import GatedDelta
 from tpu_models.kernels.sharded import Heads, state_share
 from tpu_models.layers.decoder import CausalLM, mixer_of
 from tpu_models.layers.linear import Matrix
 from tpu_models.layers.mla import LatentAttention
+
+_INDEXER_HEADS = 64
+"""For an architecture whose config has another name for them."""
 
 
 def checked(backend: Backend, model: CausalLM, settings: Settings, mesh: Mesh | None) -> Backend:
@@ -26,7 +30,7 @@ def checked(backend: Backend, model: CausalLM, settings: Settings, mesh: Mesh | 
     """
     tuned = tuning.kept(backend)
     cases: list[Case] = [*attention_cases(backend, model, settings, mesh), *matmul_cases(backend, model)]
-    cases += recurrence_cases(backend, model, mesh)
+    cases += [*recurrence_cases(backend, model, mesh), *indexer_cases(backend, model, settings)]
     failed, tuned = hosts.lead((sorted(verdicts.failures(backend.adjusted(tuned=tuned), cases)), tuned), mesh)
     return backend.adjusted(
         failed=frozenset(failed), tuned=tuple((key, tuple(sizes)) for key, sizes in tuned)
@@ -55,6 +59,17 @@ def attention_cases(
             config = mixer_of(layer).config
             cases.append(replace(case, expanded=(config.qk_nope_head_dim, config.v_head_dim)))
     return list(dict.fromkeys(cases))
+
+
+def indexer_cases(backend: Backend, model: CausalLM, settings: Settings) -> list[IndexerCase]:
+    """Every device has all the indexer's heads."""
+    heads = getattr(model.config, "index_n_heads", _INDEXER_HEADS)
+    pages = (settings.block_size, settings.kv_cache_dtype)
+    return [
+        IndexerCase(stores, heads, *pages, _activation_dtype(backend, model))
+        for stores in dict.fromkeys(getattr(spec, "stores", None) for spec in model.cache_specs)
+        if isinstance(stores, Indexed)
+    ]
 
 
 def recurrence_cases(backend: Backend, model: CausalLM, mesh: Mesh | None) -> list[DeltaCase]:

@@ -6,12 +6,13 @@ from dataclasses import replace
 import jax
 
 from quantization.tensor import FP4, FP8, Activations
-from tpu_models.cache import KV, CacheSpec, Chunked, Full, Latent, Sliding
+from tpu_models.cache import KV, CacheSpec, Chunked, Full, Indexed, Latent, Sliding
 from tpu_models.kernels import select
 from tpu_models.kernels.base import Backend
 from tpu_models.kernels.checks.cases import AttentionCase, Case, MatmulCase
 from tpu_models.kernels.checks.delta import DeltaCase
 from tpu_models.kernels.checks.dense import DenseAttentionCase
+from tpu_models.kernels.checks.indexer import IndexerCase
 from tpu_models.kernels.cpu import CpuBackend, library
 from tpu_models.kernels.recurrent.delta import GatedDelta
 
@@ -31,7 +32,9 @@ def backends() -> dict[str, Backend]:
 def cases(backend: Backend) -> list[Case]:
     dtype = backend.activation_dtype or "bfloat16"
     delta = DeltaCase(GatedDelta(heads=2, group=3, key_dim=128, value_dim=128, taps=4), dtype)
-    return [*_attention(dtype, backend.policy.block_size), delta, *_matmuls(dtype), DenseAttentionCase()]
+    page_size = backend.policy.block_size
+    indexer = IndexerCase(Indexed(576, 512, 128, 256), 64, page_size, "fp8", dtype)
+    return [*_attention(dtype, page_size), indexer, delta, *_matmuls(dtype), DenseAttentionCase()]
 
 
 def _attention(dtype: str, page_size: int) -> Iterator[AttentionCase]:

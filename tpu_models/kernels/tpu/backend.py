@@ -26,12 +26,12 @@ from tpu_models.kernels.base import (
 )
 from tpu_models.kernels.matmul import per_head_matmul
 from tpu_models.kernels.recurrent.delta import GatedDelta
-from tpu_models.kernels.tpu import attention, delta, expanded, experts, latent, library, limits
+from tpu_models.kernels.tpu import attention, delta, expanded, experts, indexer, latent, library, limits
 from tpu_models.kernels.tpu.chips import CHIPS, LANES, Chip
 from tpu_models.kernels.tpu.chunks import by_chunk
 from tpu_models.kernels.tpu.limits import Paging, Tiles
 from tpu_models.kernels.tpu.matmul import Tiled
-from tpu_models.kernels.xla import XlaBackend, attend_to_written
+from tpu_models.kernels.xla import Store, XlaBackend, attend_to_written
 from weight_mapping.errors import ConfigError
 
 _SMALLEST_GROUP = 32
@@ -73,7 +73,14 @@ class TpuBackend(XlaBackend):
         return _paging(spec, size, dtype).obstacle(self.chip, any_size=self.reference)
 
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
-        if Kernel.attending(spec) in self.failed or isinstance(spec.stores, Indexed):
+        if isinstance(spec.stores, Indexed):
+            latents, keys = super().pages(spec, count, size, dtype)
+            if reason := self.why_no_indexer(size, dtype):
+                notice(f"The indexer runs on plain XLA, which is slower than the TPU kernel: {reason}.")
+            elif Kernel.INDEXER not in self.failed:
+                return latents, indexer.pages(spec.stores, count, size)
+            return latents, keys
+        if Kernel.attending(spec) in self.failed:
             return super().pages(spec, count, size, dtype)
         if reason := self.why_no_attention(spec, size, dtype):
             notice(f"Attention runs on plain XLA, which is slower than the TPU kernel: {reason}.")
@@ -134,6 +141,35 @@ class TpuBackend(XlaBackend):
         read = partial(attention.read, pages.data, paging=pages.paging(how["spec"]), dtype=q_TNH.dtype)
         batch = Ragged(*map(jnp.asarray, batch))
         return attend_to_written(q_TNH, batch, ahead_T, read=read, size=pages.page_size, **how), pages
+
+    def why_no_indexer(self, size: int, dtype: str) -> str | None:
+        return indexer.obstacle(self.chip, size, dtype, any_size=self.reference)
+
+    def pick(
+        self,
+        q_TNI: jax.Array,
+        k_T1I: jax.Array,
+        weights_TN: jax.Array,
+        pages: Pages,
+        batch: Ragged,
+        *,
+        spec: CacheSpec,
+    ) -> tuple[jax.Array, Pages]:
+        latents, keys = pages
+        if isinstance(keys, Store):
+            return super().pick(q_TNI, k_T1I, weights_TN, pages, batch, spec=spec)
+        assert isinstance(spec.stores, Indexed)
+        how: dict[str, Any] = {"top_k": spec.stores.top_k, "chip": self.chip, "reference": self.reference}
+        batch = Ragged(*map(jnp.asarray, batch))
+        picked, keys = indexer.pick(q_TNI, k_T1I[:, 0], weights_TN, keys, batch, **how)
+        return picked, (latents, keys)
+
+    def attend_picked(self, *arrays: Any, **how: Any) -> tuple[jax.Array, Pages]:
+        notice(
+            "Sparse attention runs on plain XLA: the TPU kernel takes only DeepSeek V4's latents of 448 + 64 "
+            "numbers."
+        )
+        return XlaBackend(self.platform).attend_picked(*arrays, **how)
 
     def expands(self, q_TNH: Any, up: UpWeights, pages: Pages, batch: Ragged, spec: CacheSpec) -> bool:
         if not isinstance(pages, Pool) or Kernel.LATENT_PREFILL in self.failed:
