@@ -53,6 +53,10 @@ CLAIMS = {
         assert max(right.values()) < 1e-4 and len(right) == 5
         assert [path for path, error in wrong.items() if error > 1e-4][0] == "layers.2"
     """,
+    "07_grpo": """
+        assert after > before + 0.2 and np.mean(rewards[-3:]) > np.mean(rewards[:3])
+        assert run.history[-1]["completions/clipped_ratio"] < run.history[0]["completions/clipped_ratio"]
+    """,
 }
 
 
@@ -68,6 +72,8 @@ def code_cells(notebook):
 def test_it_is_listed_has_no_outputs_and_links_to_what_exists(name):
     notebook = read(name)
     assert f"({name}.ipynb)" in (FOLDER / "README.md").read_text()
+    assert f"(figures/{name}.png)" in (FOLDER / "README.md").read_text()
+    assert (FOLDER / "figures" / f"{name}.png").stat().st_size < 64 * 1024
     assert not any(cell.outputs or cell.execution_count for cell in code_cells(notebook))
     for link in re.findall(r"\]\((\.\./[^)#]+)", "".join(cell.source for cell in notebook.cells)):
         assert (FOLDER / link).exists(), link
