@@ -11,7 +11,7 @@ from tpu_models.kernels.dense import in_pieces
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.remat import watched
 
-_FEWEST_ROWS = 64
+_FEWEST_ROWS = 256
 _MOST_ROWS = 1024
 """Of logits, on one device at once. Fewer would spend the time on reading the head again."""
 

@@ -1,7 +1,10 @@
 """Whole runs: resuming, diverging, and what they leave behind."""
 
 import json
+import os
+import re
 import shutil
+import signal
 import struct
 import subprocess
 import sys
@@ -9,11 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 import tpu_models as tm
 from tests.compiles import compilations
-from tests.families import reference_logits
+from tests.families import checkpoint, log_softmax, random_tokens, reference, reference_logits
 from tests.texts import byte_tokenizer
 from tests.training.tuning import tiny
 from tpu_models.cli import app
@@ -23,6 +27,16 @@ from tpu_models.training.tuning.learner import Learner
 TOKENS = np.array([[256, 72, 105, 33]])
 FIXTURE = Path(__file__).with_name("run_v1")
 GRPO = {"reward_funcs": tiny.nearness, "num_generations": 4, "max_completion_length": 4, "batch_size": 2}
+KILLING_REWARD = """
+import itertools, os, signal, statistics
+
+calls = itertools.count(1)
+
+def mean_id(completion_ids, **_):
+    if str(next(calls)) == os.environ.get("LAST_CALL"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return [statistics.fmean(ids) for ids in completion_ids]
+"""
 
 
 def events(folder):
@@ -81,6 +95,60 @@ def test_a_killed_run_resumes_to_the_same_losses(method, rows, adapters, options
     theirs = peft.PeftModel.from_pretrained(theirs, tmp_path) if adapters else theirs
     np.testing.assert_allclose(reference_logits(theirs, TOKENS), model(TOKENS), atol=1e-4)
     assert np.abs(model(TOKENS) - tiny.load(adapters)(TOKENS)).max() > 1e-2
+
+
+@pytest.mark.slow
+def test_the_command_resumes_to_the_same_losses_after_its_process_is_killed(tmp_path):
+    """The reward function kills its own process during step 4, when step 3 may still be being saved."""
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.PROMPTS))
+    (tmp_path / "judge.py").write_text(KILLING_REWARD)
+    command = [sys.executable, "-m", "tpu_models", "train", "grpo", tiny.checkpoint(), "--lora-rank", "2"]
+    command += ["--data", tmp_path / "rows.jsonl", "--reward", f"{tmp_path / 'judge.py'}:mean_id"]
+    command += ["--max-steps", "6", "--save-steps", "1", "--learning-rate", "0.01", "--beta", "0.1"]
+    command += ["--batch-size", "2", "--max-completion-length", "4"]
+
+    def train(name, **variables):
+        folder = ["--output-dir", tmp_path / name]
+        return subprocess.run(command + folder, env=os.environ | variables, capture_output=True, text=True)
+
+    def losses(name):
+        return {step: value for tag, step, value in events(tmp_path / name) if tag == "train/loss"}
+
+    assert train("killed", LAST_CALL="4").returncode == -signal.SIGKILL
+    assert not (tmp_path / "killed" / "adapter_model.safetensors").exists()
+    assert re.search("resumes after step [23] of 6", train("killed").stderr)
+    assert train("whole").returncode == 0
+    assert losses("killed") == losses("whole") and len(set(losses("whole").values())) == 6
+    np.testing.assert_equal(
+        *(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("killed", "whole"))
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "adapters"), [("qwen3-moe", False), ("qwen3.5-moe", True)])
+def test_experts_and_recurrent_layers_train(name, adapters):
+    """The rows are packed, so a state that leaked from one to the next would change the first loss."""
+    model = tm.load(checkpoint(name), dtype="float32")
+    if adapters:
+        tm.add_lora(model)
+    before = tiny.weights(model)
+    rows = [random_tokens(length, seed=length) for length in (5, 7, 9, 11)]
+    run = tm.sft(model, [{"input_ids": row.tolist()} for row in rows], max_steps=8, learning_rate=5e-3)
+    scores = [
+        log_softmax(reference_logits(reference(name), x[None]))[0, range(len(x) - 1), x[1:]] for x in rows
+    ]
+    first, *_, last = tiny.losses(run)
+    assert first == pytest.approx(-np.concatenate(scores).mean(), abs=1e-4) and last < 0.7 * first
+    moved = " ".join(path for path, x in tiny.weights(model).items() if (x != before[path]).any())
+    assert ("linear_attn" if adapters else "experts.up_proj") in moved
+
+    def low(completion_ids, **_):
+        return [np.mean(np.array(ids) < 64) for ids in completion_ids]
+
+    prompts = [{"prompt": row[:3].tolist()} for row in rows]
+    rate = 2e-2 if adapters else 5e-3
+    history = tm.grpo(model, prompts, low, max_completion_length=4, max_steps=30, learning_rate=rate).history
+    assert history[-1]["reward"] > history[0]["reward"] + 0.2
 
 
 @pytest.mark.slow
@@ -185,7 +253,7 @@ def test_without_the_extra_a_trainer_says_what_to_install():
         "try: tm.sft(None, [])\nexcept tm.Error as error: print(error)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "pip install 'tpu-models[train]'" in done.stdout
+    assert "pip install '.[train]'" in done.stdout
 
 
 @pytest.mark.slow

@@ -86,9 +86,10 @@ class Grpo(Objective):
         return max(len(prompt.tokens) for prompt in examples) + self.max_completion_length
 
     def lengths(self, examples: Sequence[Prompt], random: np.random.Generator) -> list[int]:
-        """A guess: completions end anywhere, and some groups have nothing to teach."""
+        """A guess: completions end anywhere, a share of them at the limit, and some groups teach nothing."""
         kept = examples[: int(random.integers(len(examples))) + 1]
         sizes = random.integers(self.max_completion_length, size=(len(kept), self.num_generations)) + 1
+        sizes[random.random(sizes.shape) < random.random()] = self.max_completion_length
         return [len(prompt.tokens) + size for prompt, row in zip(kept, sizes, strict=True) for size in row]
 
     def work(self, examples: Sequence[Prompt], policy: Callable[[], CausalLM], seed: Sequence[int]) -> Work:

@@ -19,6 +19,7 @@ from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.params import Quantized
 from tpu_models.training.loss import log_probs
 from tpu_models.training.tuning.batches import Batch
+from tpu_models.training.tuning.halves import keep_halves
 from tpu_models.training.tuning.objectives import Objective, Sums
 from tpu_models.training.tuning.settings import Settings
 
@@ -126,6 +127,7 @@ class Learner:
     def _scores(self, model: CausalLM, batch: Mapping[str, jax.Array], remat: bool = False) -> jax.Array:
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "segment_ids")}
         temperature = self._objective.temperature
+        model = keep_halves(model)
         return log_probs(model, labels=batch["labels"], temperature=temperature, remat=remat, **inputs)
 
     def _reference_scores(self, weights: Weights, frozen: list[Any], batch: Mapping[str, Any]) -> jax.Array:

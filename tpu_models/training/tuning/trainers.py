@@ -114,7 +114,7 @@ def grpo(
 
 def require_extra() -> None:
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
-        raise DependencyError(f"Training needs {', '.join(missing)}: pip install 'tpu-models[train]'")
+        raise DependencyError(f"Training needs {', '.join(missing)}: pip install '.[train]'")
 
 
 def _train(model: Any, data: Any, settings: Settings, objective: Callable[[Path | None], Objective]) -> Run:
