@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import struct
@@ -99,7 +98,7 @@ def test_a_killed_run_resumes_to_the_same_losses(method, rows, adapters, options
 
 @pytest.mark.slow
 def test_the_command_resumes_to_the_same_losses_after_its_process_is_killed(tmp_path):
-    """The reward function kills its own process during step 4, when step 3 may still be being saved."""
+    """The reward function kills its own process during step 4."""
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.PROMPTS))
     (tmp_path / "judge.py").write_text(KILLING_REWARD)
     command = [sys.executable, "-m", "tpu_models", "train", "grpo", tiny.checkpoint(), "--lora-rank", "2"]
@@ -116,7 +115,7 @@ def test_the_command_resumes_to_the_same_losses_after_its_process_is_killed(tmp_
 
     assert train("killed", LAST_CALL="4").returncode == -signal.SIGKILL
     assert not (tmp_path / "killed" / "adapter_model.safetensors").exists()
-    assert re.search("resumes after step [23] of 6", train("killed").stderr)
+    assert "resumes after step 3 of 6" in train("killed").stderr
     assert train("whole").returncode == 0
     assert losses("killed") == losses("whole") and len(set(losses("whole").values())) == 6
     np.testing.assert_equal(

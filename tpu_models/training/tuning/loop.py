@@ -76,6 +76,7 @@ class Loop:
             resumed = len(history)
             if folder and resumed:
                 self._restore(folder)
+                folder.record(history[-1])  # At a kill, the writer's thread may still have held it.
                 state = "is already at" if resumed >= self._total else "resumes after"
                 _log.warning(f"The run in {folder.path} {state} step {resumed} of {self._total}.")
             name = self._objective.name
