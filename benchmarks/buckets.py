@@ -47,7 +47,8 @@ def main() -> None:
         local = Path(scratch, "source")
         print(make(local, SHAPES["dense"] | {"num_hidden_layers": arguments.layers}), flush=True)
         source, there, back = (f"{proxy.root}/{name}" for name in ("source", "orbax", "back"))
-        proxy.client.put(str(local), source, recursive=True)
+        for file in local.iterdir():  # In small parts: a child's peak memory starts from this process's.
+            proxy.client.put_file(str(file), f"{source}/{file.name}", chunksize=8 << 20, max_concurrency=1)
         proxy.cut_every = 100_000_000
         with subprocess.Popen([*CONVERT, source, there, *limit]) as process:
             while proxy.passed["up"] < 500_000_000 and process.poll() is None:

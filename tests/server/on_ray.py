@@ -86,6 +86,7 @@ def is_alive(process):
 @pytest.fixture(scope="module")
 def cluster():
     require_isolation()
+    os.environ.update(RAY_worker_niceness="0", RAY_agent_register_timeout_ms="120000")
     import ray
 
     context = ray.init(

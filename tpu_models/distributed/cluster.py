@@ -70,6 +70,7 @@ class Cluster:
 def connected(placement: Placement) -> Iterator[Cluster]:
     """A Ray that starts here also ends here, even if this process is killed."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # Or an engine would yield to every other process.
     os.environ.setdefault("RAY_agent_register_timeout_ms", "120000")  # A first start compiles its modules.
     # Ray would otherwise start an idle worker for every core.
     own = {"address": "local", "include_dashboard": False, "num_cpus": _cpus(placement)}
