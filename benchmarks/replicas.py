@@ -55,11 +55,11 @@ def routing(folder: Path) -> None:
 
 
 def throughput(_: Path) -> None:
-    """Streamed chats from 16 clients. The first round, which compiles, does not count."""
+    """Streamed chats from 16 clients. A server's first round, which loads programs, does not count."""
     model = ("HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", load.RECIPE, "--no-warmup")
-    for flags in ((), ("--replicas=1",)):
+    for flags in ((), ("--replicas=1",), ()):
         with load.started(*COMMAND, "serve", *model, *flags) as server:
-            rounds = [[load.chat(100 * n + k, 64, stream=True) for k in range(48)] for n in range(6)]
+            rounds = [[load.chat(100 * n + k, 64, stream=True) for k in range(48)] for n in range(5)]
             speeds = [round(load.run(server, calls, 16)[0]) for calls in rounds]
             print(*flags or ["plain"], speeds[1:], "tokens/s", flush=True)
 

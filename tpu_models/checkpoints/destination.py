@@ -27,21 +27,23 @@ class Destination:
     """Files appear whole or not at all in a subfolder, and move up at the end, with config.json last."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path = path
+        self.path = Path(os.path.realpath(path)) if is_local(path) else path
         self.overwrite = overwrite
-        self._unfinished = path / folder.UNFINISHED
 
     @staticmethod
     def at(location: hub.Source, overwrite: bool) -> "Destination":
         path = as_path(location)
-        if is_local(path):
-            return Destination(Path(os.path.realpath(path)), overwrite)
-        return BucketDestination(path, overwrite)
+        return (Destination if is_local(path) else BucketDestination)(path, overwrite)
 
-    @property
+    @functools.cached_property
     def stage(self) -> Path:
         """Where the files are written."""
-        return self._unfinished
+        return self.path / folder.UNFINISHED
+
+    @property
+    def _unfinished(self) -> Path:
+        """Where the notes on the job are kept."""
+        return self.stage
 
     def check(self, source: Path) -> None:
         """Refuse to write over the source, or over anything else unless that was asked for."""
@@ -169,7 +171,6 @@ class BucketDestination(Destination):
     """
 
     path: Any
-    _unfinished: Any
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         super().__init__(path, overwrite)
@@ -180,6 +181,10 @@ class BucketDestination(Destination):
     @functools.cached_property
     def stage(self) -> Any:
         return self._unfinished if self._is_taken() else self.path
+
+    @property
+    def _unfinished(self) -> Any:
+        return self.path / folder.UNFINISHED
 
     def has(self, file: Path, size: int) -> bool:
         return self._sizes.get(file) == size
