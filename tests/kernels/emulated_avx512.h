@@ -8,7 +8,6 @@
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/shuffle.h>
 
@@ -19,7 +18,6 @@
 #define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_dpbf16_ps simde_mm512_dpbf16_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
-#define _mm512_dpwssd_epi32 simde_mm512_dpwssd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 

@@ -67,7 +67,7 @@ def error(name, logits):
 def test_native_bfloat16_stays_near_float32_on_the_same_weights(name, isa, monkeypatch):
     monkeypatch.setenv("TPU_MODELS_CPU_ISA", isa)
     llm = tm.LLM(checkpoint(name), dtype="bfloat16", backend="cpu", **SMALL)
-    bound = error(name, rounded_logits(twin(name), inputs=isa == "avx512"))
+    bound = error(name, rounded_logits(twin(name), inputs=isa in ("i8mm", "avx512", "amx")))
     assert error(name, log_probs(llm, TOKENS)) < 1.5 * bound
 
 

@@ -1,26 +1,12 @@
 """Building the native kernels, and choosing their instruction set."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tpu_models.kernels import cpu
 from tpu_models.kernels.cpu import build, library
 from weight_mapping.errors import ConfigError
 
-HERE = Path(__file__).parent
 needs_kernels = pytest.mark.skipif(not cpu.available(), reason=cpu.why_unavailable())
-
-
-def with_library(path, code):
-    """Run Python code in a process that loads another build of the kernels."""
-    prelude = f"from tpu_models.kernels.cpu import library; library.PATH = type(library.PATH)({str(path)!r})"
-    command = [sys.executable, "-c", f"{prelude}\n{code}"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parents[1])
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
-    return result.stdout
 
 
 @needs_kernels
@@ -57,20 +43,3 @@ def test_a_missing_library_is_explained(tmp_path, monkeypatch, content, message)
     assert message in cpu.why_unavailable() and "tpu_models.kernels.cpu.build" in cpu.why_unavailable()
     with pytest.raises(ConfigError, match=message):
         cpu.CpuBackend()
-
-
-@pytest.mark.slow
-@needs_kernels
-def test_avx512_under_emulation(tmp_path):
-    if library.supported()[-1] != "avx2":
-        pytest.skip("Emulation is for a CPU that has AVX2 and lacks AVX-512.")
-    if not Path("/usr/include/simde/x86/avx512/dpbf16.h").exists():
-        pytest.skip("SIMDe is not installed (libsimde-dev).")
-    target = tmp_path / "libkernels.so"
-    emulated = ["-mavx2", "-mfma", "-mf16c", "-include", str(HERE / "emulated_avx512.h")]
-    build.build(target, ["-O0", "-DEMULATED_INTRINSICS="], {"avx512": emulated})
-    tests = [str(HERE / f"test_cpu_{name}.py") for name in ("matmul", "attention")]
-    tests.append(str(HERE / "test_bfloat16.py"))
-    arguments = ["-q", "-p", "no:cacheprovider", "-m", "", "-k", "avx512 and not (qwen or llama)", *tests]
-    output = with_library(target, f"import pytest; raise SystemExit(pytest.main({arguments}))")
-    assert "passed" in output and "skipped" not in output

@@ -107,7 +107,7 @@ def inputs_for(form, rows):
 def assert_product(actual, x, values, form, backend):
     if form.activations:
         x = np.asarray(ops.round_activations(x, form.activations))
-    elif form.codes == "bfloat16" and backend.isa == "avx512":
+    elif form.codes == "bfloat16" and backend.isa in ("i8mm", "avx512", "amx"):
         x = x.astype(jnp.bfloat16)
     x = x.astype(np.float64)
     bound = 1e-6 * np.abs(x) @ np.abs(values).T

@@ -6,7 +6,7 @@ import functools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 
@@ -15,6 +15,7 @@ from tpu_models.cache import CacheSpec, Latent, StateSpec
 from tpu_models.kernels import timing
 from tpu_models.kernels.policy import POLICIES, Policy
 
+T = TypeVar("T")
 Pages = Any
 """One layer's pool of pages: a pytree of arrays, laid out as its backend likes."""
 States = Any
@@ -173,6 +174,10 @@ class Backend(ABC):
     def pack(self, weight: Weight, activations: Activations | None) -> Packed | None:
         """Repack an `[out, in]` or `[E, in, out]` weight, reading it piecewise; None leaves it to XLA."""
         return None
+
+    def fuse(self, layer: Callable[[jax.Array], T], x: jax.Array) -> T:
+        """`layer(x)`, in which the backend may join its kernels and the operations between them."""
+        return layer(x)
 
     def arrange(self, weight: Any, activations: Activations | None, axes: Sequence[str | None]) -> Any:
         """The form in which to hold a layer's array or `QArray`, by JAX operations that work on a mesh."""

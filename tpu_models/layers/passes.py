@@ -263,6 +263,10 @@ def _run_layer(
     ahead: jax.Array | None,
 ) -> tuple[jax.Array, Pages, dict[str, Any]]:
     """Jitted so that layers of one kind are traced once. Padding stays zero, which kernels skip."""
-    pass_ = PagedPass(positions, live, backend, [batch], [pages], shared=shared, ahead=ahead)
-    x = jnp.where(live[:, None], layer(constrain(x, ("batch",)), pass_), 0)
-    return constrain(x, ("batch",)), pass_.pools[0], pass_.shared
+
+    def run(x: jax.Array) -> tuple[jax.Array, Pages, dict[str, Any]]:
+        pass_ = PagedPass(positions, live, backend, [batch], [pages], shared=shared, ahead=ahead)
+        x = jnp.where(live[:, None], layer(constrain(x, ("batch",)), pass_), 0)
+        return constrain(x, ("batch",)), pass_.pools[0], pass_.shared
+
+    return backend.fuse(run, x)

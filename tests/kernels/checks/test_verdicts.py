@@ -19,6 +19,7 @@ from tpu_models.kernels.base import notice
 from tpu_models.kernels.checks import survey, verdicts
 from tpu_models.kernels.checks.cases import AttentionCase, MatmulCase
 from tpu_models.kernels.cpu import library
+from tpu_models.kernels.cpu.calls import Call
 from tpu_models.kernels.gpu import GpuBackend, backend, packed
 from tpu_models.kernels.xla import XlaBackend
 
@@ -37,17 +38,14 @@ FAULTS = {"differs": lambda x: x * 1.1, "not finite": lambda x: x * jnp.nan, "no
 @pytest.fixture
 def spoil(monkeypatch, own_traces):
     """Applies a fault to the float results of one of the CPU's handlers."""
-    call = library.call
+    run = Call.__call__
 
     def apply(handler, fault, only=None):
-        def spoiled(name, isa, *arguments, **options):
-            run = call(name, isa, *arguments, **options)
-            change = fault if name == handler and only in (None, isa) else lambda x: x
-            return lambda *arrays, **more: jax.tree.map(
-                lambda x: change(x) if x.dtype == jnp.float32 else x, run(*arrays, **more)
-            )
+        def spoiled(call, *arrays):
+            change = fault if call.kernel == handler and only in (None, call.isa) else lambda x: x
+            return [change(x) if x.dtype == jnp.float32 else x for x in run(call, *arrays)]
 
-        monkeypatch.setattr(library, "call", spoiled)
+        monkeypatch.setattr(Call, "__call__", spoiled)
         jax.clear_caches()
 
     return apply

@@ -1,24 +1,26 @@
 """The native CPU backend."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from quantization.tensor import Activations, QuantizedTensor, Weight
 from tpu_models.cache import CacheSpec, Chunked, Full, Indexed, Latent, Sliding, StateSpec
 from tpu_models.kernels.base import Backend, Kernel, Packed, Pages, Ragged, Resumed, States, Tuned, notice
-from tpu_models.kernels.cpu import library, packing
+from tpu_models.kernels.cpu import fusion, library, packing
 from tpu_models.kernels.cpu.arena import Arena
+from tpu_models.kernels.cpu.calls import TYPES, Call, float_bits
 from tpu_models.kernels.policy import Policy
 from tpu_models.kernels.recurrent.delta import GatedDelta
 from tpu_models.kernels.recurrent.scans import abstract_states, ragged_scan
 from tpu_models.kernels.xla import NO_SPARSE_KERNEL, XlaBackend
 from weight_mapping.errors import ConfigError
 
+T = TypeVar("T")
 _UNIT = 16
 _PAGE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "fp8": 1}
 _REACHES = (Full, Sliding, Chunked)
@@ -82,6 +84,9 @@ class CpuBackend(Backend):
             )
         return packed and dataclasses.replace(packed, exact=self._exact)
 
+    def fuse(self, layer: Callable[[jax.Array], T], x: jax.Array) -> T:
+        return fusion.fuse(layer, x)
+
     def pages(self, spec: CacheSpec, count: int, size: int, dtype: str) -> Pages:
         if Kernel.attending(spec) in self.failed or isinstance(spec.stores, Indexed):
             return XlaBackend().pages(spec, count, size, dtype)
@@ -129,17 +134,16 @@ class CpuBackend(Backend):
         if latent != (v_TKH is None):
             raise ConfigError("A latent cache takes no values, and every other cache needs them.")
         reach = _REACHES.index(type(spec.reach)), getattr(spec.reach, "size", 1)
-        settings = [library.TYPES.index(pages.dtype), pages.page_size, latent, *reach]
-        if spec.softcap or ahead_T is not None:
-            settings += [int(np.float32(spec.softcap or 0).view(np.int32)), ahead_T is not None]
+        floats = float_bits(scale), float_bits(spec.softcap or 0)
+        settings = (TYPES.index(pages.dtype), pages.page_size, latent, *reach, ahead_T is not None, *floats)
         results = (
             jax.ShapeDtypeStruct((*q_TNH.shape[:2], spec.stores.value_dim), jnp.float32),
             jax.ShapeDtypeStruct(pages.data.shape, jnp.uint8),
         )
         q, k, *rest = (x.astype(jnp.float32) for x in (q_TNH, k_TKH, v_TKH, sinks_N) if x is not None)
         rest = rest if ahead_T is None else [ahead_T, *rest]
-        call = library.call("attend", self.isa, settings, results, input_output_aliases={0: 1})
-        out, data = call(pages.data, q, k, *batch, *rest, scale=np.float32(scale))
+        call = Call(self.isa, "attend", settings, results, in_place=((0, 1),))
+        out, data = call(pages.data, q, k, *batch, *rest)
         return out.astype(q_TNH.dtype), dataclasses.replace(pages, data=data)
 
     def pick(self, *arrays: Any, **how: Any) -> tuple[jax.Array, Pages]:
@@ -169,7 +173,7 @@ class CpuBackend(Backend):
             jax.ShapeDtypeStruct((len(shares), spec.heads, spec.width), jnp.float32),
             *abstract_states(spec, len(states[0])),
         )
-        call = library.call("delta", self.isa, (), results, input_output_aliases={0: 1, 1: 2})
+        call = Call(self.isa, "delta", (), results, in_place=((0, 1), (1, 2)))
         out, *updated = call(*states, *(x.astype(jnp.float32) for x in arrays), *batch)
         return out, tuple(updated)
 

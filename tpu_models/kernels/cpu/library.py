@@ -1,21 +1,17 @@
-"""Loads the compiled kernels, chooses an instruction set, and calls them."""
+"""Loads the compiled kernels, and chooses an instruction set."""
 
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 
 from weight_mapping.errors import ConfigError
 
 PATH = Path(__file__).with_name("libkernels.so")
-ISAS = ("portable", "avx2", "avx512")
-TYPES = ("float32", "bfloat16", "float16", "fp8", "int8", "int4", "fp4", "exponent", None)
-"""In the order of `Type` in native/kernels.h."""
+ENTRY = "tpu_models_call"
+ISAS = ("portable", "neon", "i8mm", "avx2", "avx512vnni", "avx512", "amx")
 
 _VARIABLE = "TPU_MODELS_CPU_ISA"
 _REMEDY = "Install a C++17 compiler and run `python -m tpu_models.kernels.cpu.build`."
@@ -27,18 +23,13 @@ def _load() -> ctypes.CDLL | str:
     if not PATH.exists():
         return f"The native CPU kernels were not built. {_REMEDY}"
     try:
-        return ctypes.CDLL(str(PATH))
+        library = ctypes.CDLL(str(PATH))
     except OSError as error:
         return f"The native CPU kernels do not load ({error}). {_REMEDY}"
-
-
-@functools.cache
-def _registered(name: str) -> str:
-    symbol = f"tpu_models_{name}"
-    if not hasattr(_load(), symbol):
-        raise ConfigError(f"The native CPU kernels were built from older sources. {_REMEDY}")
-    jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(getattr(_load(), symbol)), platform="cpu")
-    return symbol
+    if not hasattr(library, ENTRY):
+        return f"The native CPU kernels were built from older sources. {_REMEDY}"
+    jax.ffi.register_ffi_target(ENTRY, jax.ffi.pycapsule(getattr(library, ENTRY)), platform="cpu")
+    return library
 
 
 def available() -> bool:
@@ -74,9 +65,3 @@ def choose(isa: str | None) -> str:
             f"{'isa' if isa else _VARIABLE}={name!r} {problem}. Use {' or '.join(supported())}."
         )
     return name
-
-
-def call(name: str, isa: str, settings: Sequence[int], results: Any, **options: Any) -> Callable[..., Any]:
-    """A handler of native/handlers.cc, as a function of its arrays."""
-    handler = jax.ffi.ffi_call(_registered(name), results, **options)
-    return functools.partial(handler, settings=np.array([ISAS.index(isa), *settings], np.int64))

@@ -2,16 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from tpu_models.kernels.base import Packed
-from tpu_models.kernels.cpu import library
+from tpu_models.kernels.cpu.calls import TYPES, Call
 from weight_mapping.errors import ConfigError
 
 
@@ -29,10 +27,10 @@ class Layout:
     rounding: str | None
     rounding_group: int
 
-    def call(self, name: str, results: Any) -> Callable[..., Any]:
+    def call(self, kernel: str, results: Sequence[jax.ShapeDtypeStruct], *more: int) -> Call:
         fields = dataclasses.astuple(self)[1:]
-        settings = [field if isinstance(field, int) else library.TYPES.index(field) for field in fields]
-        return library.call(name, self.isa, settings, results)
+        settings = [field if isinstance(field, int) else TYPES.index(field) for field in fields]
+        return Call(self.isa, kernel, (*settings, *more), tuple(results))
 
 
 @jax.tree_util.register_dataclass
@@ -60,14 +58,14 @@ class CpuPacked(Packed):
         return [results[i].reshape(*x.shape[:-1], weight.shape[0]) for i, weight in enumerate(weights)]
 
     def grouped_matmul(self, x: jax.Array, sizes: jax.Array) -> jax.Array:
-        call = self.layout.call("grouped_matmul", _floats(len(x), self.shape[-1]))
+        call = self.layout.call("grouped_matmul", [_floats(len(x), self.shape[-1])])
         parts = _parts(_rows_of(x, self.layout), self.layout, self.exact)
-        return _total([call(part, sizes.astype(jnp.int32), self.data) for part in parts])
+        return _total([call(part, sizes.astype(jnp.int32), self.data)[0] for part in parts])
 
     def rows(self, ids: jax.Array) -> jax.Array:
         outputs, inputs = self.shape
-        call = self.layout.call("rows", _floats(ids.size, inputs))
-        return call(ids.astype(jnp.int32), self.data, outputs=np.int64(outputs)).reshape(*ids.shape, inputs)
+        call = self.layout.call("rows", [_floats(ids.size, inputs)], outputs)
+        return call(ids.astype(jnp.int32), self.data)[0].reshape(*ids.shape, inputs)
 
 
 def _parts(rows: jax.Array, layout: Layout, exact: bool) -> list[jax.Array]:
@@ -75,7 +73,7 @@ def _parts(rows: jax.Array, layout: Layout, exact: bool) -> list[jax.Array]:
     if not exact or layout.rounding or layout.codes not in ("int8", "int4", "fp4"):
         return [rows]
     chunks = jnp.pad(rows, ((0, 0), (0, -layout.inputs % layout.block))).reshape(len(rows), -1, layout.block)
-    step = jnp.maximum(jnp.abs(chunks).max(-1, keepdims=True) / 32767, 2.0**-126)
+    step = jnp.maximum(jnp.abs(chunks).max(-1, keepdims=True) / (127 * 257), 2.0**-126)
     rounded = (jnp.round(chunks / step) * step).reshape(len(rows), -1)[:, : layout.inputs]
     return [rounded, rows - rounded]
 

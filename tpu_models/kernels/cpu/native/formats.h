@@ -15,6 +15,7 @@ struct Format {
   static constexpr int kOffset = 0;
   static constexpr float kGain = 1;
   static constexpr bool kScaled = Dot::kInteger;
+  static constexpr bool kCoded = kStepsInLine > 1;  // Whether `get` does more than load.
 
   static INLINE Words get(const uint8_t* line, int half, int) { return load<Words>(line + half * kBytes); }
 };
@@ -50,7 +51,12 @@ struct Fp8 : Format<FloatDot, 2, kBytes> {
 };
 
 struct Int8 : Format<ByteDot, 1> {
-  static constexpr int kOffset = 128;
+  static constexpr int kOffset = kSignedWeights ? 0 : 128;
+  static constexpr bool kCoded = kSignedWeights;
+
+  static INLINE Words get(const uint8_t* line, int half, int) {
+    return F32::get(line, half, 0) ^ (kSignedWeights ? 0x80808080 : 0);
+  }
 };
 
 // The low nibbles of a word are its first four inputs.
@@ -73,7 +79,12 @@ struct Fp4 : Int4 {
   }
 };
 
-// A format of bytes, for inputs of 16 bits.
+// Two ways for a format of bytes to meet inputs of 16 bits.
+template <class Bytes>
+struct Split : Bytes {
+  using Dot = SplitDot;
+};
+
 template <class Bytes>
 struct Wide : Bytes {
   using Dot = WordDot;

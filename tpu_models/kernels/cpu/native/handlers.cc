@@ -1,40 +1,8 @@
-// The library's entry points. Handlers check every size and index before a kernel relies on it.
-#include <cstring>
-#include <stdexcept>
-
-#include "levels.h"
-#include "xla/ffi/api/ffi.h"
+// From calls to the kernels' own arguments. Every size and index is checked before a kernel relies on it.
+#include "call.h"
 
 namespace kernels {
 namespace {
-
-namespace ffi = xla::ffi;
-using Bytes = ffi::Buffer<ffi::U8>;
-using Floats = ffi::Buffer<ffi::F32>;
-using Ints = ffi::Buffer<ffi::S32>;
-using Settings = ffi::Span<const int64_t>;
-
-void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
-}
-
-template <class Buffer>
-bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  const auto actual = buffer.dimensions();
-  return std::equal(actual.begin(), actual.end(), shape.begin(), shape.end());
-}
-
-template <class Buffer>
-int64_t size(const Buffer& buffer, size_t axis) {
-  require(axis < buffer.dimensions().size(), "An array has too few axes.");
-  return buffer.dimensions()[axis];
-}
-
-template <class T>
-T value(ffi::ErrorOr<T> result) {
-  require(result.has_value(), "An array is missing or has the wrong dtype.");
-  return result.value();
-}
 
 Type type(int64_t code, std::initializer_list<Type> allowed) {
   const auto matches = [=](Type type) { return static_cast<int64_t>(type) == code; };
@@ -42,33 +10,17 @@ Type type(int64_t code, std::initializer_list<Type> allowed) {
   return static_cast<Type>(code);
 }
 
-// The first setting of every call picks the instruction set.
-template <class Body>
-ffi::Error guarded(ffi::ThreadPool pool, Settings settings, const Body& body) {
-  try {
-    const Level* level = settings.size() ? find_level(settings[0]) : nullptr;
-    require(level, "This CPU lacks the instruction set that the call was compiled for.");
-    const auto start = [&pool](Team::Task task) { pool.Schedule([task] { task(); }); };
-    body(*level, Team(std::max<int64_t>(1, pool.num_threads()), start));
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(error.what());
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "Out of memory in a CPU kernel.");
-  }
-}
-
-Layout parse_layout(Settings s) {
+Layout parse_layout(Call& call) {
   using T = Type;
-  require(s.size() == 9, "A layout has nine settings.");
-  const Layout layout = {type(s[1], {T::kF32, T::kBF16, T::kF16, T::kFP8, T::kInt8, T::kInt4, T::kFP4}),
-                         type(s[2], {T::kF32, T::kBF16, T::kF16, T::kExponent, T::kNone}),
-                         s[3] != 0,
+  const int64_t* s = call.settings.take(8);
+  const Layout layout = {type(s[0], {T::kF32, T::kBF16, T::kF16, T::kFP8, T::kInt8, T::kInt4, T::kFP4}),
+                         type(s[1], {T::kF32, T::kBF16, T::kF16, T::kExponent, T::kNone}),
+                         s[2] != 0,
+                         s[3],
                          s[4],
                          s[5],
-                         s[6],
-                         type(s[7], {T::kInt8, T::kFP8, T::kNone}),
-                         s[8]};
+                         type(s[6], {T::kInt8, T::kFP8, T::kNone}),
+                         s[7]};
   require(layout.inputs > 0 && layout.block > 0 && layout.block <= kChunk && layout.group_chunks > 0 &&
               (bits(layout.codes) > 8) == (layout.scales == T::kNone),
           "The layout is inconsistent.");
@@ -79,81 +31,83 @@ Layout parse_layout(Settings s) {
 }
 
 // A packed weight holds the codes of all its matrices, then their scales.
-Matrix matrix(const Level& level, const Layout& layout, const Bytes& weight, int64_t outputs,
+Matrix matrix(const Level& level, const Layout& layout, const ByteArray& weight, int64_t outputs,
               int64_t index = 0, int64_t count = 1) {
   const int64_t panels = ceil_div(outputs, level.panel);
   const int64_t codes = panels * layout.code_bytes(level.panel),
                 scales = panels * layout.scale_bytes(level.panel);
-  require(has_shape(weight, {count * (codes + scales)}), "A packed weight does not fit its layout.");
-  return {weight.typed_data() + index * codes, weight.typed_data() + count * codes + index * scales, outputs};
+  require(weight.has_shape({count * (codes + scales)}), "A packed weight does not fit its layout.");
+  return {weight.values + index * codes, weight.values + count * codes + index * scales, outputs};
 }
 
-Product product(const Layout& layout, const Floats& x, const Floats& y) {
-  require(has_shape(x, {size(y, 0), layout.inputs}) && y.dimensions().size() == 2,
-          "The input does not fit the weight.");
-  return {{nullptr, nullptr, size(y, 1)}, 0, size(y, 0), y.typed_data()};
+Product product(const Layout& layout, const FloatArray& x, const FloatArray& y) {
+  require(x.has_shape({y.size(0), layout.inputs}) && y.rank == 2, "The input does not fit the weight.");
+  return {{nullptr, nullptr, y.size(1)}, 0, y.size(0), y.values};
 }
 
-ffi::Error matmuls(ffi::ThreadPool pool, Settings settings, Floats x, ffi::RemainingArgs weights,
-                   ffi::RemainingRets results) {
-  return guarded(pool, settings, [&](const Level& level, const Team& team) {
-    const Layout layout = parse_layout(settings);
-    std::vector<Product> products(results.size());
-    for (size_t i = 0; i < products.size(); ++i) {
-      products[i] = product(layout, x, *value(results.get<Floats>(i)));
-      products[i].matrix = matrix(level, layout, value(weights.get<Bytes>(i)), products[i].matrix.outputs);
-    }
-    level.matmul(team, layout, x.typed_data(), products);
-  });
+// The input, some weights, and a result for each.
+void run_matmuls(Call& call) {
+  const Layout layout = parse_layout(call);
+  const FloatArray x = call.arrays.next();
+  const size_t count = call.arrays.left() / 2;
+  std::vector<Product> products(count);
+  for (size_t i = 0; i < count; ++i) {
+    products[i] = product(layout, x, call.arrays[count + i]);
+    products[i].matrix = matrix(call.level, layout, call.arrays[i], products[i].matrix.outputs);
+  }
+  call.level.matmul(call.team, layout, x.values, products);
 }
 
-ffi::Error grouped_matmul(ffi::ThreadPool pool, Settings settings, Floats x, Ints sizes, Bytes weight,
-                          ffi::Result<Floats> y) {
-  return guarded(pool, settings, [&](const Level& level, const Team& team) {
-    const Layout layout = parse_layout(settings);
-
-    const Product all = product(layout, x, *y);
-    const int64_t groups = sizes.element_count(), outputs = all.matrix.outputs;
-    std::vector<Product> products;
-    int64_t first = 0;
-    for (int64_t g = 0; g < groups; ++g) {
-      const int64_t rows = sizes.typed_data()[g];
-      require(rows >= 0 && first + rows <= all.rows, "The group sizes are negative or exceed the rows.");
-      if (rows) products.push_back({matrix(level, layout, weight, outputs, g, groups), first, rows, all.y});
-      first += rows;
-    }
-    std::fill(all.y + first * outputs, all.y + all.rows * outputs, 0.0f);
-    level.matmul(team, layout, x.typed_data(), products);
-  });
+void run_grouped_matmul(Call& call) {
+  const Layout layout = parse_layout(call);
+  const FloatArray x = call.arrays.next();
+  const IntArray sizes = call.arrays.next();
+  const ByteArray weight = call.arrays.next();
+  const Product all = product(layout, x, call.arrays.next());
+  const int64_t groups = sizes.count(), outputs = all.matrix.outputs;
+  std::vector<Product> products;
+  int64_t first = 0;
+  for (int64_t g = 0; g < groups; ++g) {
+    const int64_t rows = sizes.values[g];
+    require(rows >= 0 && first + rows <= all.rows, "The group sizes are negative or exceed the rows.");
+    if (rows)
+      products.push_back({matrix(call.level, layout, weight, outputs, g, groups), first, rows, all.y});
+    first += rows;
+  }
+  std::fill(all.y + first * outputs, all.y + all.rows * outputs, 0.0f);
+  call.level.matmul(call.team, layout, x.values, products);
 }
 
-ffi::Error rows(ffi::ThreadPool pool, Settings settings, int64_t outputs, Ints ids, Bytes weight,
-                ffi::Result<Floats> y) {
-  return guarded(pool, settings, [&](const Level& level, const Team& team) {
-    const Layout layout = parse_layout(settings);
-    const Matrix table = matrix(level, layout, weight, outputs);
-    const int64_t count = ids.element_count();
-    const int32_t* id = ids.typed_data();
-    require(has_shape(*y, {count, layout.inputs}), "The result does not fit the weight.");
-    require(std::all_of(id, id + count, [=](int32_t i) { return i >= 0 && i < outputs; }),
-            "A token id is outside the embedding.");
-    team.for_each(count,
-                  [&](int64_t i) { level.row(layout, table, id[i], y->typed_data() + i * layout.inputs); });
-  });
+void run_rows(Call& call) {
+  const Layout layout = parse_layout(call);
+  const int64_t outputs = call.settings.next();
+  const IntArray ids = call.arrays.next();
+  const Matrix table = matrix(call.level, layout, call.arrays.next(), outputs);
+  const FloatArray y = call.arrays.next();
+  const int64_t count = ids.count();
+  require(y.has_shape({count, layout.inputs}), "The result does not fit the weight.");
+  require(std::all_of(ids.values, ids.values + count, [=](int32_t i) { return i >= 0 && i < outputs; }),
+          "A token id is outside the embedding.");
+  call.team.for_each(
+      count, [&](int64_t i) { call.level.row(layout, table, ids.values[i], y.values + i * layout.inputs); });
 }
 
-std::vector<Sequence> parse_sequences(const Attention& step, int64_t tokens, const Ints& starts,
-                                      const Ints& lengths, const Ints& table) {
-  const int64_t count = size(table, 0), width = size(table, 1), page_size = step.pool.page_size;
-  require(has_shape(starts, {count + 1}) && has_shape(lengths, {count}) && has_shape(table, {count, width}),
-          "The starts, lengths and page table disagree on the number of sequences.");
-  const int32_t* start = starts.typed_data();
+void check_starts(const IntArray& starts, int64_t count, int64_t tokens) {
+  const int32_t* start = starts.values;
   require(start[0] == 0 && std::is_sorted(start, start + count + 1) && start[count] <= tokens,
           "The starts must rise from 0 and stay within the step's rows.");
+}
+
+std::vector<Sequence> parse_sequences(const Attention& step, int64_t tokens, const IntArray& starts,
+                                      const IntArray& lengths, const IntArray& table) {
+  const int64_t count = table.size(0), width = table.size(1), page_size = step.pool.page_size;
+  require(starts.has_shape({count + 1}) && lengths.has_shape({count}) && table.has_shape({count, width}),
+          "The starts, lengths and page table disagree on the number of sequences.");
+  check_starts(starts, count, tokens);
+  const int32_t* start = starts.values;
   std::vector<Sequence> sequences;
   for (int64_t s = 0; s < count; ++s) {
-    const Sequence one = {start[s], start[s + 1] - start[s], lengths.typed_data()[s],
-                          table.typed_data() + s * width};
+    const Sequence one = {start[s], start[s + 1] - start[s], lengths.values[s], table.values + s * width};
     if (one.tokens == 0) continue;
     require(one.length >= one.tokens && one.length <= width * page_size,
             "A sequence is shorter than its rows or longer than its page table.");
@@ -171,156 +125,109 @@ std::vector<Sequence> parse_sequences(const Attention& step, int64_t tokens, con
   return sequences;
 }
 
-// The remaining arrays, each where there is one: how far rows see ahead, the values, and the sinks.
-ffi::Error attend(ffi::ThreadPool threads, Settings s, float scale, Bytes pages, Floats q, Floats k,
-                  Ints starts, Ints lengths, Ints table, ffi::RemainingArgs rest, ffi::Result<Floats> out,
-                  ffi::Result<Bytes> updated) {
-  return guarded(threads, s, [&](const Level& level, const Team& team) {
-    using T = Type;
-    const bool extended = s.size() == 8;  // By a soft cap's bits, and whether rows see ahead.
-    require((s.size() == 6 || extended) && s[2] > 0 && s[4] >= Reach::kFull && s[4] <= Reach::kChunked &&
-                s[5] > 0,
-            "The attention settings are invalid.");
-    const int64_t tokens = size(q, 0), heads = size(q, 1);
-    const Pool pool = {type(s[1], {T::kF32, T::kBF16, T::kF16, T::kFP8, T::kInt8}),
-                       size(pages, 0),
-                       s[2],
-                       size(k, 1),
-                       size(k, 2),
-                       size(*out, 2),
-                       s[3] != 0,
-                       updated->typed_data()};
-    require(pages.typed_data() == pool.data, "The pool must be updated in place.");
-    require(has_shape(pages, {pool.pages, pool.heads, pool.page_units(), pool.unit_bytes()}),
-            "The pool does not fit the keys.");
-    require(has_shape(q, {tokens, heads, pool.dim}) && has_shape(k, {tokens, pool.heads, pool.dim}) &&
-                has_shape(*out, {tokens, heads, pool.value_dim}) && pool.heads > 0 &&
-                heads % pool.heads == 0 &&
-                (pool.latent ? pool.value_dim <= pool.dim : pool.value_dim == pool.dim),
-            "The queries do not fit the keys.");
+// After the page table come, each where there is one: how far rows see ahead, the values, and the sinks.
+void run_attend(Call& call) {
+  using T = Type;
+  const int64_t* s = call.settings.take(6);
+  const bool latent = s[2], sees_ahead = s[5];
+  require(s[1] > 0 && s[3] >= Reach::kFull && s[3] <= Reach::kChunked && s[4] > 0,
+          "The attention settings are invalid.");
+  Queue<Array>& arrays = call.arrays;
+  const ByteArray pages = arrays.next(), updated = arrays[arrays.left() - 1];
+  const FloatArray q = arrays.next(), k = arrays.next(), out = arrays[arrays.left() - 2];
+  const IntArray starts = arrays.next(), lengths = arrays.next(), table = arrays.next();
+  const int64_t tokens = q.size(0), heads = q.size(1);
+  const Pool pool = {type(s[0], {T::kF32, T::kBF16, T::kF16, T::kFP8, T::kInt8}),
+                     pages.size(0),
+                     s[1],
+                     k.size(1),
+                     k.size(2),
+                     out.size(2),
+                     latent,
+                     updated.values};
+  require(pages.values == pool.data, "The pool must be updated in place.");
+  require(pages.has_shape({pool.pages, pool.heads, pool.page_units(), pool.unit_bytes()}),
+          "The pool does not fit the keys.");
+  require(q.has_shape({tokens, heads, pool.dim}) && k.has_shape({tokens, pool.heads, pool.dim}) &&
+              out.has_shape({tokens, heads, pool.value_dim}) && pool.heads > 0 && heads % pool.heads == 0 &&
+              (latent ? pool.value_dim <= pool.dim : pool.value_dim == pool.dim),
+          "The queries do not fit the keys.");
 
-    Attention step = {q.typed_data(),
-                      k.typed_data(),
-                      nullptr,
-                      nullptr,
-                      out->typed_data(),
-                      heads,
-                      scale,
-                      {static_cast<Reach::Kind>(s[4]), s[5]},
-                      pool,
-                      {}};
-    size_t next = 0;
-    if (extended) {
-      const int32_t bits = s[6];
-      std::memcpy(&step.softcap, &bits, sizeof bits);
-    }
-    if (extended && s[7]) {
-      const Ints ahead = value(rest.get<Ints>(next++));
-      require(has_shape(ahead, {tokens}), "Each row must say how far ahead it sees.");
-      step.ahead = ahead.typed_data();
-    }
-    if (!pool.latent) {
-      const Floats v = value(rest.get<Floats>(next++));
-      require(has_shape(v, {tokens, pool.heads, pool.dim}), "The values do not fit the keys.");
-      step.v = v.typed_data();
-    }
-    if (next < rest.size()) {
-      const Floats sinks = value(rest.get<Floats>(next));
-      require(has_shape(sinks, {heads}), "There must be one sink for each query head.");
-      step.sinks = sinks.typed_data();
-    }
-    step.sequences = parse_sequences(step, tokens, starts, lengths, table);
-    const int64_t used = starts.typed_data()[size(table, 0)];
-    std::fill(step.out + used * heads * pool.value_dim, step.out + out->element_count(), 0.0f);
-    level.attend(team, step);
-  });
+  const Reach reach = {static_cast<Reach::Kind>(s[3]), s[4]};
+  Attention step = {q.values, k.values,          nullptr, nullptr, out.values,
+                    heads,    call.next_float(), reach,   pool,    {}};
+  step.softcap = call.next_float();
+  if (sees_ahead) {
+    const IntArray ahead = arrays.next();
+    require(ahead.has_shape({tokens}), "Each row must say how far ahead it sees.");
+    step.ahead = ahead.values;
+  }
+  if (!latent) {
+    const FloatArray v = arrays.next();
+    require(v.has_shape({tokens, pool.heads, pool.dim}), "The values do not fit the keys.");
+    step.v = v.values;
+  }
+  if (arrays.left() > 2) {
+    const FloatArray sinks = arrays.next();
+    require(sinks.has_shape({heads}), "There must be one sink for each query head.");
+    step.sinks = sinks.values;
+  }
+  step.sequences = parse_sequences(step, tokens, starts, lengths, table);
+  const int64_t used = starts.values[table.size(0)];
+  std::fill(step.out + used * heads * pool.value_dim, step.out + out.count(), 0.0f);
+  call.level.attend(call.team, step);
 }
 
-ffi::Error delta(ffi::ThreadPool threads, Settings settings, Floats history, Floats memory, Floats x,
-                 Floats weights, Floats decays, Floats shares, Ints starts, Ints lengths, Ints sources,
-                 Ints keeps, ffi::Result<Floats> out, ffi::Result<Floats> new_history,
-                 ffi::Result<Floats> new_memory) {
-  return guarded(threads, settings, [&](const Level& level, const Team& team) {
-    Delta step = {size(memory, 1),           size(memory, 2),
-                  size(memory, 3),           size(memory, 4),
-                  size(weights, 1),          x.typed_data(),
-                  weights.typed_data(),      decays.typed_data(),
-                  shares.typed_data(),       keeps.typed_data(),
-                  new_history->typed_data(), new_memory->typed_data(),
-                  out->typed_data(),         {}};
-    const int64_t tokens = size(x, 0), states = size(memory, 0), count = size(lengths, 0), heads = step.heads;
-    require(history.typed_data() == step.history && memory.typed_data() == step.memory,
-            "The states must be updated in place.");
-    require(has_shape(memory, {states, heads, step.group, step.key_dim, step.value_dim}) &&
-                has_shape(history, {states, heads, step.taps - 1, step.channels()}) &&
-                has_shape(weights, {heads, step.taps, step.channels()}) &&
-                has_shape(x, {tokens, heads, step.channels()}) &&
-                has_shape(decays, {tokens, heads, step.group}) &&
-                has_shape(shares, {tokens, heads, step.group}) &&
-                has_shape(*out, {tokens, heads, step.group * step.value_dim}),
-            "The inputs do not fit the states.");
-    require(has_shape(starts, {count + 1}) && has_shape(lengths, {count}) && has_shape(sources, {count}) &&
-                has_shape(keeps, {tokens}),
-            "The batch's arrays disagree on the number of sequences or rows.");
-    const int32_t *start = starts.typed_data(), *source = sources.typed_data();
-    require(start[0] == 0 && std::is_sorted(start, start + count + 1) && start[count] <= tokens,
-            "The starts must rise from 0 and stay within the step's rows.");
-    const auto exists = [=](int32_t state) { return state >= 0 && state < states; };
-    require(
-        std::all_of(source, source + count, exists) && std::all_of(step.keeps, step.keeps + tokens, exists),
-        "A state id is outside the pool.");
-    for (int64_t s = 0; s < count; ++s) {
-      const int64_t rows = start[s + 1] - start[s];
-      if (rows) step.sequences.push_back({start[s], rows, source[s], lengths.typed_data()[s] == rows});
-    }
-    std::fill(step.out + start[count] * heads * size(*out, 2), step.out + out->element_count(), 0.0f);
-    level.delta(team, step);
-  });
+void run_delta(Call& call) {
+  Queue<Array>& arrays = call.arrays;
+  const FloatArray history = arrays.next(), memory = arrays.next(), x = arrays.next(),
+                   weights = arrays.next();
+  const FloatArray decays = arrays.next(), shares = arrays.next();
+  const IntArray starts = arrays.next(), lengths = arrays.next(), sources = arrays.next(),
+                 keeps = arrays.next();
+  const FloatArray out = arrays.next(), new_history = arrays.next(), new_memory = arrays.next();
+  Delta step = {memory.size(1),     memory.size(2),
+                memory.size(3),     memory.size(4),
+                weights.size(1),    x.values,
+                weights.values,     decays.values,
+                shares.values,      keeps.values,
+                new_history.values, new_memory.values,
+                out.values,         {}};
+  const int64_t tokens = x.size(0), states = memory.size(0), count = lengths.size(0), heads = step.heads;
+  require(history.values == step.history && memory.values == step.memory,
+          "The states must be updated in place.");
+  require(memory.has_shape({states, heads, step.group, step.key_dim, step.value_dim}) &&
+              history.has_shape({states, heads, step.taps - 1, step.channels()}) &&
+              weights.has_shape({heads, step.taps, step.channels()}) &&
+              x.has_shape({tokens, heads, step.channels()}) &&
+              decays.has_shape({tokens, heads, step.group}) &&
+              shares.has_shape({tokens, heads, step.group}) &&
+              out.has_shape({tokens, heads, step.group * step.value_dim}),
+          "The inputs do not fit the states.");
+  require(starts.has_shape({count + 1}) && lengths.has_shape({count}) && sources.has_shape({count}) &&
+              keeps.has_shape({tokens}),
+          "The batch's arrays disagree on the number of sequences or rows.");
+  check_starts(starts, count, tokens);
+  const int32_t *start = starts.values, *source = sources.values;
+  const auto exists = [=](int32_t state) { return state >= 0 && state < states; };
+  require(std::all_of(source, source + count, exists) && std::all_of(step.keeps, step.keeps + tokens, exists),
+          "A state id is outside the pool.");
+  for (int64_t s = 0; s < count; ++s) {
+    const int64_t rows = start[s + 1] - start[s];
+    if (rows) step.sequences.push_back({start[s], rows, source[s], lengths.values[s] == rows});
+  }
+  std::fill(step.out + start[count] * heads * out.size(2), step.out + out.count(), 0.0f);
+  call.level.delta(call.team, step);
 }
-
-auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Settings>("settings"); }
 
 }  // namespace
 
-#pragma GCC visibility push(default)
-
-// The columns in a panel at this level, or 0 if it cannot run here.
-extern "C" int tpu_models_panel(int level) { return find_level(level) ? find_level(level)->panel : 0; }
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_matmuls, matmuls,
-                              bind().Arg<Floats>().RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_grouped_matmul, grouped_matmul,
-                              bind().Arg<Floats>().Arg<Ints>().Arg<Bytes>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_rows, rows,
-                              bind().Attr<int64_t>("outputs").Arg<Ints>().Arg<Bytes>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_attend, attend,
-                              bind()
-                                  .Attr<float>("scale")
-                                  .Arg<Bytes>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Ints>()
-                                  .Arg<Ints>()
-                                  .Arg<Ints>()
-                                  .RemainingArgs()
-                                  .Ret<Floats>()
-                                  .Ret<Bytes>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_delta, delta,
-                              bind()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
-                                  .Arg<Ints>()
-                                  .Arg<Ints>()
-                                  .Arg<Ints>()
-                                  .Arg<Ints>()
-                                  .Ret<Floats>()
-                                  .Ret<Floats>()
-                                  .Ret<Floats>());
-
-#pragma GCC visibility pop
+void run(Call call) {
+  constexpr void (*kHandlers[])(Call&) = {run_matmuls, run_grouped_matmul, run_rows,   run_attend,
+                                          run_delta,   run_rowwise,        run_program};
+  const uint64_t kernel = call.settings.next();
+  require(kernel < std::size(kHandlers), "There is no such kernel.");
+  kHandlers[kernel](call);
+}
 
 }  // namespace kernels

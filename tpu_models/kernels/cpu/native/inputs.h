@@ -11,9 +11,10 @@ struct Inputs {
   uint32_t words[Dot::kSteps];
 };
 
+// AMX loads a part's words faster if they lie in one cache line.
 template <class Dot>
-struct Inputs<Dot, true> {
-  uint32_t words[Dot::kSteps];
+struct alignas(kBytes == 64 ? 32 : 4) Inputs<Dot, true> {
+  uint32_t words[Dot::kParts * Dot::kSteps];
   float scale;
   float sum;   // Of the inputs, for zero points.
   float bias;  // Cancels the offset that makes the weights unsigned.
@@ -23,7 +24,7 @@ struct Inputs<Dot, true> {
 };
 
 // Writes a row's chunks `stride` records apart. Where integer weights meet activations that are not int8,
-// each chunk becomes 16-bit fixed point, which errs by at most 2^-16 of its largest magnitude.
+// each chunk becomes 16-bit fixed point, which errs by about 2^-16 of its largest magnitude.
 template <class Dot>
 void prepare_row(const Layout& layout, int offset, float gain, const float* row, Inputs<Dot>* to,
                  int stride) {
@@ -47,7 +48,7 @@ void prepare_row(const Layout& layout, int offset, float gain, const float* row,
     if constexpr (Dot::kInteger) {
       Ints most = {};
       FOR_ALL (int v = 0; v < kChunkVectors; ++v) most = max(most, magnitude(x[v]));
-      const float step = rounding == Type::kInt8 ? scale : scale_of(most, 32767);
+      const float step = rounding == Type::kInt8 ? scale : scale_of(most, kLargestWord);
       Words sums = {};
       FOR_ALL (int v = 0; v < kChunkVectors; ++v) {
         const Ints codes = to_integer(x[v] / step);

@@ -135,6 +135,44 @@ struct Delta {
   int64_t channels() const { return 2 * key_dim + group * value_dim; }
 };
 
+enum class Op {
+  kCopy,
+  kSum,
+  kLogistic,
+  kTanh,
+  kRsqrt,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMax,
+  kMin,
+  kSelect
+};
+
+constexpr int arity(Op op) { return op == Op::kSelect ? 3 : op >= Op::kAdd ? 2 : 1; }
+
+// The numbers at [row][outer][inner], each axis with a stride. Without `data` they are temporaries of a row.
+struct Operand {
+  uint8_t* data;
+  int64_t offset, row, outer, inner;
+};
+
+// A copy reads `source` and takes any strides. The others read float32 at an inner stride of 0 or 1.
+// A sum is over the inner axis.
+struct Instruction {
+  Op op;
+  Type source;
+  int64_t outer, inner;
+  Operand result, operands[3];
+};
+
+// Arithmetic in which no row depends on another, such as a norm, RoPE or an activation.
+struct Rowwise {
+  int64_t rows, temporaries;
+  std::vector<Instruction> instructions;
+};
+
 // The kernels, as compiled for one instruction set.
 struct Level {
   int panel;  // Columns.
@@ -142,6 +180,7 @@ struct Level {
   void (*row)(const Layout&, const Matrix&, int64_t output, float* row);
   void (*attend)(const Team&, const Attention&);
   void (*delta)(const Team&, const Delta&);
+  void (*rowwise)(const Team&, const Rowwise&);
 };
 
 }  // namespace kernels

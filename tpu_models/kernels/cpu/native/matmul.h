@@ -1,120 +1,70 @@
-// Cuts products into tiles, and shares them among threads.
+// Cuts products into runs of panels, and shares them among threads.
 #pragma once
 
-#include "staged.h"
+#include "panels.h"
 
 namespace kernels::LEVEL {
 
-constexpr int64_t kCachedBytes = 128 << 10;  // Of weights or inputs that stay in the L2 cache.
-
-template <class Codes, int kRows = Codes::Dot::kRows>
-void multiply_rows(int rows, const Layout& layout, const Tile& tile) {
-  if (rows == kRows) return multiply_tile<Codes, kRows, 1>(layout, tile);
-  if constexpr (kRows > 1) multiply_rows<Codes, kRows - 1>(rows, layout, tile);
-}
-
-// Rows are dealt evenly to the fewest tiles that hold them.
-struct RowTiles {
-  int64_t first, rows, count;
-
-  RowTiles(const Product& product, int most)
-      : first(product.first), rows(product.rows), count(ceil_div(rows, most)) {}
-  int64_t start(int64_t tile) const { return first + rows * tile / count; }
-  int size(int64_t tile) const { return start(tile + 1) - start(tile); }
+// What the CPU has beyond the rest of its level.
+struct Extensions {
+  bool bf16_dot, matrix_unit;
 };
 
-// Staging pays from about this many rows, and only where registers are few.
+// Inputs that overflow the L2 cache are read once for as many panels as it holds.
 template <class Dot>
-bool staged(const Product& product) {
-  return Dot::kInteger && kBytes < 64 && product.rows >= 12;
-}
-
-template <class Dot>
-RowTiles row_tiles(const Product& product) {
-  return {product, staged<Dot>(product) ? kStagedRows : Dot::kRows};
+int64_t panels_in_task(const Layout& layout, const RowTiles& tiles, int64_t panels_each) {
+  if (tiles.count == 1 && tiles.method == Method::kDirect)
+    return std::max(2, panels_at_once<Dot>(tiles.rows));
+  if (tiles.count == 1 || tiles.method == Method::kStaged) return 2;
+  const int64_t cached = tiles.method == Method::kMatrix ? 512 << 10 : 128 << 10;
+  if (tiles.rows * layout.chunks() * int64_t{sizeof(Inputs<Dot>)} <= cached) return 1;
+  const int64_t bytes = tiles.method == Method::kDirect ? layout.code_bytes(kPanel)
+                                                        : layout.chunks() * Dot::kSteps * 2 * kBytes;
+  return std::max<int64_t>(
+      1, std::min(cached / bytes, panels_each / (tiles.method == Method::kMatrix ? 4 : 12)));
 }
 
 template <class Codes>
-void multiply_panels(const Layout& layout, const Product& product, const Inputs<typename Codes::Dot>* inputs,
-                     int64_t begin, int64_t end) {
-  const RowTiles tiles = row_tiles<typename Codes::Dot>(product);
-  const Matrix& matrix = product.matrix;
-  const int64_t chunks = layout.chunks();
-  Tile tile;
-  tile.chunks = chunks;
-  tile.code_bytes = layout.code_bytes(kPanel);
-  tile.scale_bytes = layout.scale_bytes(kPanel);
-  tile.y_stride = matrix.outputs;
-  // A lone tile prefetches just ahead of itself. Several each fetch their part of the next task's weights.
-  tile.ahead_step = ceil_div(tile.code_bytes / chunks, tiles.count);
-  const uint8_t* next = matrix.codes + end * tile.code_bytes;
-
-  for (int64_t t = 0; t < tiles.count; ++t) {
-    const int64_t row = tiles.start(t);
-    const int rows = tiles.size(t);
-    // One panel has too few sums for so few rows to hide the latency of a float multiply-add.
-    const bool paired = !Codes::Dot::kInteger && rows <= 2;
-    tile.x = inputs + row * chunks;
-    for (int64_t panel = begin; panel < end; ++panel) {
-      tile.codes = matrix.codes + panel * tile.code_bytes;
-      tile.scales = matrix.scales + panel * tile.scale_bytes;
-      tile.y = product.y + row * matrix.outputs + panel * kPanel;
-      tile.columns = matrix.outputs - panel * kPanel;
-      tile.ahead = tiles.count == 1 ? tile.codes + (paired ? 512 : 1536) : next;
-      next += tile.code_bytes / tiles.count;
-      if constexpr (Codes::Dot::kInteger) {
-        if (staged<typename Codes::Dot>(product)) {
-          multiply_staged<Codes>(rows, layout, tile);
-          ++panel;
-          continue;
-        }
-      } else {
-        if (paired && panel + 1 < end) {
-          (rows == 1 ? multiply_tile<Codes, 1, 2> : multiply_tile<Codes, 2, 2>)(layout, tile);
-          ++panel;
-          continue;
-        }
-      }
-      multiply_rows<Codes>(rows, layout, tile);
-    }
-  }
-}
-
-template <class Codes>
-void multiply(const Team& team, const Layout& layout, const float* x, const std::vector<Product>& products) {
+void multiply(const Team& team, const Layout& layout, const float* x, const std::vector<Product>& products,
+              Extensions has) {
   using Dot = typename Codes::Dot;
   struct Rows {
     int64_t first;
     int count;
   };
-  struct Panels {
-    const Product* product;
+  struct Task {
+    size_t product;
     int64_t begin, end;
   };
   const int64_t chunks = layout.chunks();
   int64_t rows = 0, all_panels = 0;
   for (const Product& product : products) all_panels += ceil_div(product.matrix.outputs, kPanel);
 
+  std::vector<RowTiles> tilings;
   std::vector<Rows> row_tasks;
-  std::vector<Panels> tasks;
+  std::vector<Task> tasks;
+  tilings.reserve(products.size());
   tasks.reserve(all_panels);
   for (const Product& product : products) {
-    const RowTiles tiles = row_tiles<Dot>(product);
+    const RowTiles& tiles = tilings.emplace_back(row_tiles<Codes>(product, has.matrix_unit));
     if (product.first >= rows) {  // Otherwise it shares its rows with the last product.
       for (int64_t t = 0; t < tiles.count; ++t) row_tasks.push_back({tiles.start(t), tiles.size(t)});
       rows = product.first + product.rows;
     }
-    // Inputs that overflow the cache are read once for as many panels as it holds.
-    int64_t step = tiles.count == 1 || staged<Dot>(product) ? 2 : 1;
-    if (!staged<Dot>(product) && product.rows * chunks * int64_t{sizeof(Inputs<Dot>)} > kCachedBytes) {
-      step = std::max(step,
-                      std::min(kCachedBytes / layout.code_bytes(kPanel), all_panels / 12 / team.threads()));
-    }
+    const int64_t step = panels_in_task<Dot>(layout, tiles, all_panels / team.threads());
     const int64_t panels = ceil_div(product.matrix.outputs, kPanel);
-    for (int64_t p = 0; p < panels; p += step) tasks.push_back({&product, p, std::min(panels, p + step)});
+    // Long tasks are dealt evenly, so that the threads end together. Staging needs whole pairs.
+    const int64_t count = step > 2 ? std::min(panels, round_up(ceil_div(panels, step), team.threads()))
+                                   : ceil_div(panels, step);
+    const auto start = [&](int64_t i) { return step > 2 ? panels * i / count : std::min(panels, i * step); };
+    for (int64_t i = 0; i < count; ++i) tasks.push_back({tilings.size() - 1, start(i), start(i + 1)});
   }
 
-  auto* inputs = static_cast<Inputs<Dot>*>(scratch(Scratch::kShared, rows * chunks * sizeof(Inputs<Dot>)));
+  // A matrix unit reads whole tiles of rows, and so past the last.
+  const int64_t records = rows * chunks, spare = MatrixUnit<Dot>::kRows;
+  auto* inputs =
+      static_cast<Inputs<Dot>*>(scratch(Scratch::kShared, (records + spare) * sizeof(Inputs<Dot>)));
+  if (has.matrix_unit) std::fill_n(inputs + records, spare, Inputs<Dot>{});
   team.for_each(row_tasks.size(), [&](int64_t i) {
     const auto [first, count] = row_tasks[i];
     for (int r = 0; r < count; ++r) {
@@ -123,17 +73,18 @@ void multiply(const Team& team, const Layout& layout, const float* x, const std:
     }
   });
   team.for_each(tasks.size(), [&](int64_t i) {
-    multiply_panels<Codes>(layout, *tasks[i].product, inputs, tasks[i].begin, tasks[i].end);
+    const auto [product, begin, end] = tasks[i];
+    Panels<Codes>(layout, products[product], tilings[product], inputs, begin, end).multiply();
   });
 }
 
 template <class Bytes>
 void multiply_integers(const Team& team, const Layout& layout, const float* x,
-                       const std::vector<Product>& products) {
+                       const std::vector<Product>& products, Extensions has) {
   if constexpr (kHasWideByteDot || (kByteRows > 0 && std::is_same_v<Bytes, Int4>)) {
-    if (layout.rounding == Type::kInt8) return multiply<Bytes>(team, layout, x, products);
+    if (layout.rounding == Type::kInt8) return multiply<Bytes>(team, layout, x, products, has);
   }
-  multiply<Wide<Bytes>>(team, layout, x, products);
+  multiply<std::conditional_t<kHasWideByteDot, Split<Bytes>, Wide<Bytes>>>(team, layout, x, products, has);
 }
 
 inline bool all_zero(const float* x, int64_t count) {
@@ -159,23 +110,26 @@ inline void skip_padding(const Layout& layout, const float* x, std::vector<Produ
   products.erase(std::remove_if(products.begin(), products.end(), empty), products.end());
 }
 
-inline void matmul(const Team& team, const Layout& layout, const float* x, std::vector<Product>& products) {
+inline void matmul(const Team& team, const Layout& layout, const float* x, std::vector<Product>& products,
+                   Extensions has) {
   skip_padding(layout, x, products);
   switch (layout.codes) {
     case Type::kF32:
-      return multiply<F32>(team, layout, x, products);
+      return multiply<F32>(team, layout, x, products, has);
     case Type::kBF16:
-      return multiply<std::conditional_t<kHasBf16Dot, Bf16Pairs, Bf16>>(team, layout, x, products);
+      if (has.bf16_dot)
+        return multiply<std::conditional_t<kHasBf16Dot, Bf16Pairs, Bf16>>(team, layout, x, products, has);
+      return multiply<Bf16>(team, layout, x, products, has);
     case Type::kF16:
-      return multiply<F16>(team, layout, x, products);
+      return multiply<F16>(team, layout, x, products, has);
     case Type::kFP8:
-      return multiply<Fp8>(team, layout, x, products);
+      return multiply<Fp8>(team, layout, x, products, has);
     case Type::kInt8:
-      return multiply_integers<Int8>(team, layout, x, products);
+      return multiply_integers<Int8>(team, layout, x, products, has);
     case Type::kInt4:
-      return multiply_integers<Int4>(team, layout, x, products);
+      return multiply_integers<Int4>(team, layout, x, products, has);
     default:
-      return multiply_integers<Fp4>(team, layout, x, products);
+      return multiply_integers<Fp4>(team, layout, x, products, has);
   }
 }
 

@@ -1,6 +1,8 @@
 // Conversions between float32 and narrower types. Rounding is to nearest, ties to even.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels.h"
 #include "simd.h"
 
@@ -41,6 +43,10 @@ INLINE Vector<uint16_t, N> fp8_to_f16(Vector<uint16_t, N> shorts) {
 }
 INLINE Floats from_fp8(Halves codes) { return from_f16(fp8_to_f16<kLanes>(codes << 8)); }
 
+template <Type kType>
+using Element =
+    std::conditional_t<bits(kType) == 32, uint32_t, std::conditional_t<bits(kType) == 16, uint16_t, uint8_t>>;
+
 // A vector of stored numbers. Those of kFP8 are too small by kFp8Gain.
 template <Type kType>
 INLINE Floats load_as(const uint8_t* from) {
@@ -71,6 +77,19 @@ INLINE Floats load_some(const float* from, int64_t count) {
 INLINE void store_some(float* to, Floats values, int64_t count) {
   if (count >= kLanes) return store(to, values);
   for (int i = 0; i < count; ++i) to[i] = values[i];
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+// For x <= 0. The polynomial errs by less than float32 rounds.
+INLINE Floats exp2_negative(Floats x) {
+  const Floats clamped = max(splat(-127.0f), x), shifted = clamped + 0x1.8p23f;
+  const Floats fraction = clamped - (shifted - 0x1.8p23f);
+  Floats power = splat(1.5403530e-4f);
+  FOR_ALL (float c : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 0.24022648f, 0.69314720f, 1.0f}) {
+    power = fma(power, fraction, splat(c));
+  }
+  return power * as<Floats>((as<Words>(shifted) + 127) << 23);
 }
 
 // The step that puts the largest of the magnitudes at `limit`.

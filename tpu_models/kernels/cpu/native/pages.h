@@ -5,10 +5,6 @@
 
 namespace kernels::LEVEL {
 
-template <Type kType>
-using Element =
-    std::conditional_t<bits(kType) == 32, uint32_t, std::conditional_t<bits(kType) == 16, uint16_t, uint8_t>>;
-
 // Stores `count` numbers `stride` elements apart, and returns what to multiply them by when they are loaded.
 template <Type kType>
 float encode(const float* x, int64_t count, Element<kType>* to, int64_t stride) {

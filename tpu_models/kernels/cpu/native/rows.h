@@ -7,6 +7,7 @@ namespace kernels::LEVEL {
 
 template <class Codes>
 void read_row_of(const Layout& layout, const Matrix& matrix, int64_t output, float* row) {
+  using Byte = std::conditional_t<kSignedWeights, int8_t, uint8_t>;
   constexpr int kPerStep = kChunk / Codes::Dot::kSteps;
   const int half = output % kPanel / kLanes, lane = output % kLanes;
   const uint8_t* line = matrix.codes + output / kPanel * layout.code_bytes(kPanel);
@@ -16,7 +17,7 @@ void read_row_of(const Layout& layout, const Matrix& matrix, int64_t output, flo
     for (float* to = values; to < values + (kChunk >> layout.halved()); line += Codes::kLineBytes) {
       for (int step = 0; step < Codes::kSteps; ++step) {
         const uint32_t word = Codes::get(line, half, step)[lane];
-        for (int i = 0; i < kPerStep; ++i) *to++ = kPerStep == 1 ? as<float>(word) : word >> 8 * i & 0xFF;
+        for (int i = 0; i < kPerStep; ++i) *to++ = kPerStep == 1 ? as<float>(word) : Byte(word >> 8 * i);
       }
     }
     if (Codes::kScaled) {

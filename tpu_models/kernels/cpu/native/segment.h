@@ -8,7 +8,6 @@
 
 namespace kernels::LEVEL {
 
-constexpr float kLog2E = 1.44269504f;
 constexpr int kSegment = 128, kSegmentUnits = kSegment / kUnit, kUnitVectors = kUnit / kLanes;
 constexpr int kQueryRows = std::min(kFloatRows, 6);  // Of a register tile.
 
@@ -25,17 +24,6 @@ struct Queries {
   float softcap;  // Zero for none.
   int64_t first[kMost], end[kMost];
 };
-
-// For x <= 0. The polynomial errs by less than float32 rounds.
-INLINE Floats exp2_negative(Floats x) {
-  const Floats clamped = max(splat(-127.0f), x), shifted = clamped + 0x1.8p23f;
-  const Floats fraction = clamped - (shifted - 0x1.8p23f);
-  Floats power = splat(1.5403530e-4f);
-  FOR_ALL (float c : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 0.24022648f, 0.69314720f, 1.0f}) {
-    power = fma(power, fraction, splat(c));
-  }
-  return power * as<Floats>((as<Words>(shifted) + 127) << 23);
-}
 
 // cap * tanh(score / cap), for a score that is in base two before and after.
 INLINE Floats capped(Floats x, float cap) {

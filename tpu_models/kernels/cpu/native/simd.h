@@ -87,12 +87,30 @@ INLINE T max_lane(Vector<T> values) {
   return reduce<T>(values, [](auto a, auto b) { return max(a, b); });
 }
 
+// One word of a row's inputs, for every lane. Arm's multiply-adds take it from a lane of another register.
+#ifdef __ARM_FEATURE_DOTPROD
+constexpr int kWordsAtOnce = 4;
+struct Broadcast {
+  Words four;
+  int lane;
+};
+INLINE Broadcast broadcast(const uint32_t* words, int index) {
+  return {load<Words>(words + index / 4 * 4), index % 4};
+}
+#else
+constexpr int kWordsAtOnce = 1;
+using Broadcast = Words;
+INLINE Broadcast broadcast(const uint32_t* words, int index) { return splat(words[index]); }
+#endif
+
 }  // namespace kernels::LEVEL
 
 #if VECTOR_BYTES == 64
 #include "simd_avx512.h"
 #elif VECTOR_BYTES == 32
 #include "simd_avx2.h"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include "simd_neon.h"
 #else
 #include "simd_portable.h"
 #endif

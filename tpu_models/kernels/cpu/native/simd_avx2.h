@@ -6,7 +6,7 @@
 namespace kernels::LEVEL {
 
 constexpr int kFloatRows = 6, kWordRows = 4, kByteRows = 4;  // Of a register tile.
-constexpr bool kHasBf16Dot = false, kHasWideByteDot = false;
+constexpr bool kHasBf16Dot = false, kHasWideByteDot = false, kSignedWeights = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

@@ -1,4 +1,4 @@
-// AVX-512 with BW, DQ, VL, VNNI and BF16.
+// AVX-512 with BW, DQ, VL and VNNI. `dot_bf16` also needs BF16.
 #pragma once
 
 #ifndef EMULATED_INTRINSICS
@@ -7,8 +7,8 @@
 
 namespace kernels::LEVEL {
 
-constexpr int kFloatRows = 8, kWordRows = 6, kByteRows = 6;  // Of a register tile.
-constexpr bool kHasBf16Dot = true, kHasWideByteDot = true;
+constexpr int kFloatRows = 8, kWordRows = 4, kByteRows = 6;  // Of a register tile.
+constexpr bool kHasBf16Dot = true, kHasWideByteDot = true, kSignedWeights = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -26,10 +26,6 @@ INLINE Words lookup(const uint8_t* table, Words indices) {
 
 INLINE Floats dot_bf16(Floats sum, Words w, Words x) {
   return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x);
-}
-
-INLINE Ints dot_words(Ints sum, Words w, Words x) {
-  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 
 INLINE Ints dot_bytes(Ints sum, Words w, Words x) {

@@ -1,10 +1,10 @@
-// Any CPU. The compiler maps these to NEON or SSE2.
+// Any CPU. The compiler maps these to what every CPU of its family has.
 #pragma once
 
 namespace kernels::LEVEL {
 
 constexpr int kFloatRows = 4, kWordRows = 4, kByteRows = 0;  // Of a register tile.
-constexpr bool kHasBf16Dot = false, kHasWideByteDot = false;
+constexpr bool kHasBf16Dot = false, kHasWideByteDot = false, kSignedWeights = false;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) {
 #ifdef __aarch64__

@@ -29,7 +29,7 @@ struct Stage {
     FOR_ALL (int r = 0; r < kCount; ++r) {
       const Inputs<Dot> row = x[r];
       FOR_ALL (int v = 0; v < kVectors; ++v) {
-        Floats dots = row.value(Dot::finish(sums[r][v]));
+        Floats dots = row.value(Dot::finish(&sums[r][v]));
         if (kZeroPoints) dots = fma(zeros[v], splat(row.sum), dots);
         totals[r][v] = fma(dots, scales[v], totals[r][v]);
       }
@@ -82,11 +82,7 @@ void multiply_staged(int rows, const Layout& layout, const Tile& tile) {
       stage.template add_rows<false>(rows, x, totals);
     }
   }
-  for (int r = 0; r < rows; ++r) {
-    for (int v = 0; v < kVectors; ++v) {
-      store_some(tile.y + r * tile.y_stride + v * kLanes, totals[r][v], tile.columns - v * kLanes);
-    }
-  }
+  write_results(tile, totals, rows);
 }
 
 }  // namespace kernels::LEVEL

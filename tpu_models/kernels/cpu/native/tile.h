@@ -1,8 +1,6 @@
-// The innermost matmul: a few rows against a panel or two, in registers. Every output is summed in the order
+// The innermost matmul: a few rows against a few panels, in registers. Every output is summed in the order
 // of the inputs whatever the tile's shape, so a row's result does not depend on its batch.
 #pragma once
-
-#include <type_traits>
 
 #include "formats.h"
 #include "inputs.h"
@@ -18,6 +16,44 @@ struct Tile {
   const uint8_t* ahead;  // Weights to prefetch, `ahead_step` bytes with each chunk.
   int64_t ahead_step;
 };
+
+// What is needed only by the next task goes to the second cache, and leaves the first to this one.
+INLINE void prefetch_next(const uint8_t*& ahead, int64_t bytes) {
+  for (const uint8_t* end = ahead + bytes; ahead < end; ahead += 64) __builtin_prefetch(ahead, 0, 2);
+}
+
+// Writes the first `rows` of a tile's results, as far as the matrix has their columns.
+template <int kVectors>
+INLINE void write_results(const Tile& tile, const Floats (*results)[kVectors], int rows) {
+  const int64_t columns = tile.columns, stride = tile.y_stride;
+  float* to = tile.y;
+  for (int r = 0; r < rows; ++r, to += stride) {
+    FOR_ALL (int v = 0; v < kVectors; ++v) store_some(to + v * kLanes, results[r][v], columns - v * kLanes);
+  }
+}
+
+// Adds a chunk's integer sums for one panel to their totals. `sums(r, v)` gives a vector of them.
+template <int kRows, int kVectors, class Dot, class Sums>
+INLINE void add_scaled(const Layout& layout, const uint8_t* group, const Inputs<Dot>* x, const Sums& sums,
+                       Floats (&totals)[kRows][kVectors], int panel = 0) {
+  __builtin_prefetch(group + 512);
+  const Floats scales[] = {load_scales(layout.scales, group, 0), load_scales(layout.scales, group, 1)};
+  const auto add = [&](const auto& dots) __attribute__((always_inline)) {
+    FOR_ALL (int r = 0; r < kRows; ++r) {
+      FOR_ALL (int v = 0; v < 2; ++v) {
+        Floats& total = totals[r][2 * panel + v];
+        total = fma(dots(x[r].value(sums(r, 2 * panel + v)), r, v), scales[v], total);
+      }
+    }
+  };
+  if (__builtin_expect(layout.zero_points, false)) {
+    const Floats zeros[] = {-load_scales(layout.scales, group, 2), -load_scales(layout.scales, group, 3)};
+    add([&](Floats dots, int r, int v)
+            __attribute__((always_inline)) { return fma(zeros[v], splat(x[r].sum), dots); });
+  } else {
+    add([](Floats dots, int, int) __attribute__((always_inline)) { return dots; });
+  }
+}
 
 // A constant for the other codes, whose loops then have no test.
 template <class Codes>
@@ -41,57 +77,58 @@ void multiply_tile(const Layout& layout, const Tile& tile) {
   }
 
   for (int64_t chunks = tile.chunks, left = layout.group_chunks; chunks; --chunks, x += kRows) {
-    typename Dot::Sum sums[kRows][kVectors];
-    FOR_ALL (int r = 0; r < kRows; ++r) {
-      FOR_ALL (int v = 0; v < kVectors; ++v) {
-        if constexpr (Codes::kScaled) {
-          sums[r][v] = typename Dot::Sum{};
-        } else {
-          sums[r][v] = totals[r][v];
-        }
+    typename Dot::Sum sums[kRows][kVectors][Dot::kParts] = {};
+    if constexpr (!Codes::kScaled) {
+      FOR_ALL (int r = 0; r < kRows; ++r) {
+        FOR_ALL (int v = 0; v < kVectors; ++v) sums[r][v][0] = totals[r][v];
       }
     }
 
     for (const uint8_t* end = ahead + ahead_step; ahead < end; ahead += 64) {
       FOR_ALL (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * code_bytes);
     }
-    const auto add_line = [&](int l) __attribute__((always_inline)) {
+    const auto add_line = [&](int first_word, int l) __attribute__((always_inline)) {
       FOR_ALL (int step = 0; step < Codes::kSteps; ++step) {
         Words w[kVectors];
         FOR_ALL (int v = 0; v < kVectors; ++v) w[v] = Codes::get(line + v / 2 * code_bytes, v % 2, step);
         FOR_ALL (int r = 0; r < kRows; ++r) {
-          const Words inputs = splat(x[r].words[l * Codes::kSteps + step]);
-          FOR_ALL (int v = 0; v < kVectors; ++v) sums[r][v] = Dot::add(sums[r][v], w[v], inputs);
+          FOR_ALL (int part = 0; part < Dot::kParts; ++part) {
+            const Broadcast inputs =
+                broadcast(x[r].words + first_word, part * Dot::kSteps + l * Codes::kSteps + step);
+            FOR_ALL (int v = 0; v < kVectors; ++v)
+              sums[r][v][part] = Dot::add(sums[r][v][part], w[v], inputs);
+          }
         }
       }
       line += Codes::kLineBytes;
     };
     if constexpr (Dot::kInteger) {
       FOR_ALL (int l = 0; l < kLines; ++l) {
-        if (l < kLines / 2 || !halved) add_line(l);
+        if (l < kLines / 2 || !halved) add_line(0, l);
       }
     } else {
-      FOR_ROLLED (int l = 0; l < kLines; ++l) add_line(l);
+      constexpr int kAtOnce = ceil_div(kWordsAtOnce, Codes::kSteps);
+      FOR_ROLLED (int first = 0; first < kLines; first += kAtOnce) {
+        FOR_ALL (int l = 0; l < kAtOnce; ++l) add_line(first * Codes::kSteps, l);
+      }
     }
 
-    FOR_ALL (int v = 0; v < kVectors; ++v) {
-      if constexpr (Codes::kScaled) {
-        const uint8_t* group = scales + v / 2 * tile.scale_bytes;
-        if (v % 2 == 0) __builtin_prefetch(group + 512);
-        const Floats scale = load_scales(layout.scales, group, v % 2);
-        if constexpr (Dot::kInteger) {
-          Floats dots[kRows];
-          FOR_ALL (int r = 0; r < kRows; ++r) dots[r] = x[r].value(Dot::finish(sums[r][v]));
-          if (__builtin_expect(layout.zero_points, false)) {
-            const Floats zero = -load_scales(layout.scales, group, 2 + v % 2);
-            FOR_ALL (int r = 0; r < kRows; ++r) dots[r] = fma(zero, splat(x[r].sum), dots[r]);
-          }
-          FOR_ALL (int r = 0; r < kRows; ++r) totals[r][v] = fma(dots[r], scale, totals[r][v]);
+    if constexpr (Dot::kInteger) {
+      const auto finished = [&](int r, int v) __attribute__((always_inline)) {
+        return Dot::finish(sums[r][v]);
+      };
+      FOR_ALL (int p = 0; p < kPanels; ++p)
+        add_scaled(layout, scales + p * tile.scale_bytes, x, finished, totals, p);
+    } else {
+      FOR_ALL (int v = 0; v < kVectors; ++v) {
+        if constexpr (Codes::kScaled) {
+          const uint8_t* group = scales + v / 2 * tile.scale_bytes;
+          if (v % 2 == 0) __builtin_prefetch(group + 512);
+          const Floats scale = load_scales(layout.scales, group, v % 2);
+          FOR_ALL (int r = 0; r < kRows; ++r) totals[r][v] = fma(sums[r][v][0], scale, totals[r][v]);
         } else {
-          FOR_ALL (int r = 0; r < kRows; ++r) totals[r][v] = fma(sums[r][v], scale, totals[r][v]);
+          FOR_ALL (int r = 0; r < kRows; ++r) totals[r][v] = sums[r][v][0];
         }
-      } else {
-        FOR_ALL (int r = 0; r < kRows; ++r) totals[r][v] = sums[r][v];
       }
     }
     if (Codes::kScaled && --left == 0) {
@@ -100,14 +137,11 @@ void multiply_tile(const Layout& layout, const Tile& tile) {
     }
   }
 
-  float results[kRows][kVectors * kLanes];
-  const bool whole = tile.columns >= kVectors * kLanes;
+  Floats results[kRows][kVectors];  // A copy, or the totals would live in memory.
   FOR_ALL (int r = 0; r < kRows; ++r) {
-    float* to = whole ? tile.y + r * tile.y_stride : results[r];
-    FOR_ALL (int v = 0; v < kVectors; ++v) store(to + v * kLanes, totals[r][v]);
+    FOR_ALL (int v = 0; v < kVectors; ++v) results[r][v] = totals[r][v];
   }
-  if (whole) return;
-  for (int r = 0; r < kRows; ++r) std::memcpy(tile.y + r * tile.y_stride, results[r], tile.columns * 4);
+  write_results(tile, results, kRows);
 }
 
 }  // namespace kernels::LEVEL
