@@ -54,7 +54,8 @@ struct ByteDot {
     return byte_sums(sums[0]);
   }
   static INLINE void put(uint32_t* words, int index, Ints x) {
-    store(words + index * kLanes / 4, convert<int8_t>(convert<int16_t>(x)));
+    store(words + index * kLanes / 4,
+          kBytes == 64 ? convert<int8_t>(x) : convert<int8_t>(convert<int16_t>(x)));
   }
 };
 

@@ -30,9 +30,10 @@ class MatrixUnit {
 
   // Reads the inputs of whole tiles, and drops the results beyond `rows`. Returns how many panels it has
   // taken.
+  template <class Codes = Format<Dot, 1>>
   int multiply(int rows, int64_t panels, const Layout& layout, const Tile& tile) const {
     if constexpr (Dot::kInteger) {
-      return multiply_bytes(rows, layout, tile), 1;
+      return multiply_bytes<Codes>(rows, layout, tile), 1;
     } else {
       if (rows <= 16 && panels > 1) return multiply_pairs<1, 2>(rows, tile), 2;
       return (rows > 16 ? multiply_pairs<2, 1> : multiply_pairs<1, 1>)(rows, tile), 1;
@@ -63,6 +64,14 @@ class MatrixUnit {
     }
   }
 
+  // Stores complete in order, so one to a result that is not cached would hold up those of the next tile.
+  static INLINE void prefetch_results(const Tile& tile, int64_t row, int rows) {
+    for (int64_t r = 2 * row; r >= 0 && r < std::min<int64_t>(rows, 2 * row + 2); ++r) {
+      __builtin_prefetch(tile.y + r * tile.y_stride, 1);
+      __builtin_prefetch(tile.y + r * tile.y_stride + kLanes, 1);
+    }
+  }
+
   template <int kRowTiles, int kPanels>
   static void multiply_pairs(int rows, const Tile& tile) {
     const auto* x = static_cast<const Inputs<Dot>*>(tile.x);
@@ -71,6 +80,7 @@ class MatrixUnit {
     clear<0>(), clear<1>(), clear<2>(), clear<3>();
     for (int64_t chunks = tile.chunks; chunks; --chunks, x += rows, line += kChunkBytes) {
       prefetch_next(ahead, ahead_step);
+      prefetch_results(tile, chunks - 8, rows);
       read<4>(x, sizeof *x);
       read<6>(line, kLineBytes), add<0, 4, 6>();
       read<7>(line + kBytes, kLineBytes), add<1, 4, 7>();
@@ -92,6 +102,7 @@ class MatrixUnit {
 
   // Each chunk has its own scales, so its sums go through memory to the vector unit. Loading, multiplying,
   // storing and scaling are each a chunk behind the last, or each would wait for it.
+  template <class Codes>
   static void multiply_bytes(int rows, const Layout& layout, const Tile& tile) {
     constexpr int kLag = 2;
     constexpr bool kSplit = Dot::kParts == 2;
@@ -101,6 +112,11 @@ class MatrixUnit {
     const int64_t chunks = tile.chunks, ahead_step = tile.ahead_step, group_bytes = own.group_bytes(kPanel);
     Ints sums[2][2][Dot::kParts][16];
     Floats totals[16][2] = {};
+    Words decoded[4][2 * Dot::kSteps];
+    const auto decode = [&](int64_t c) __attribute__((always_inline)) {
+      if (Codes::kCoded && c < chunks) decode_chunk<Codes>(codes, is_halved<Codes>(own), decoded[c & 3]);
+    };
+    decode(0), decode(1);
     for (int64_t c = -1, left = own.group_chunks; c < chunks + kLag; ++c) {
       if (c > 0 && c <= chunks) {
         auto& last = sums[(c - 1) & 1];
@@ -115,9 +131,12 @@ class MatrixUnit {
         const Inputs<Dot>* inputs = x + (c + 1) * rows;
         read<4>(inputs->words, sizeof *x);
         if constexpr (kSplit) read<5>(inputs->words + Dot::kSteps, sizeof *x);
-        read<6>(codes + (c + 1) * kChunkBytes, kLineBytes);
-        read<7>(codes + (c + 1) * kChunkBytes + kBytes, kLineBytes);
+        const auto* line = Codes::kCoded ? reinterpret_cast<const uint8_t*>(decoded[(c + 1) & 3])
+                                         : codes + (c + 1) * kChunkBytes;
+        read<6>(line, kLineBytes), read<7>(line + kBytes, kLineBytes);
+        decode(c + 3);
         prefetch_next(ahead, ahead_step);
+        prefetch_results(tile, chunks - 4 - c, rows);
       }
       if (c < kLag) continue;
       const auto finished = [&](int r, int v) __attribute__((always_inline)) {

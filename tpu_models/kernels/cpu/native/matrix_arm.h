@@ -13,12 +13,15 @@ class MatrixUnit {
   static constexpr int kFewestRows = 12;
   static constexpr bool kZipped = true;
 
-  // Two lines become one vector for each two columns.
-  static INLINE void zip(Words (&lines)[2][2]) {
-    const Words first[] = {lines[0][0], lines[0][1]}, second[] = {lines[1][0], lines[1][1]};
-    FOR_ALL (int half = 0; half < 2; ++half) {
-      lines[half][0] = vzip1q_u32(first[half], second[half]);
-      lines[half][1] = vzip2q_u32(first[half], second[half]);
+  // Each two lines of a decoded chunk become one vector for each two columns.
+  static INLINE void zip(Words* chunk) {
+    FOR_ALL (int line = 0; line < Dot::kSteps; line += 2) {
+      Words* to = chunk + 2 * line;
+      const Words first[] = {to[0], to[1]}, second[] = {to[2], to[3]};
+      FOR_ALL (int half = 0; half < 2; ++half) {
+        to[2 * half] = vzip1q_u32(first[half], second[half]);
+        to[2 * half + 1] = vzip2q_u32(first[half], second[half]);
+      }
     }
   }
 

@@ -16,8 +16,13 @@ float encode(const float* x, int64_t count, Element<kType>* to, int64_t stride) 
     if (kType == Type::kF16) codes = to_f16(values);
     if (kType == Type::kFP8) codes = to_fp8(values / scale);
     if (kType == Type::kInt8) codes = as<Words>(to_integer(values / scale));
+    const auto narrow = convert<Element<kType>>(codes);
+    if (stride == 1 && count - i >= kLanes) {
+      store(to + i, narrow);
+      continue;
+    }
     for (int lane = 0; lane < std::min<int64_t>(kLanes, count - i); ++lane)
-      to[(i + lane) * stride] = codes[lane];
+      to[(i + lane) * stride] = narrow[lane];
   }
   return kType == Type::kFP8 ? scale * kFp8Gain : scale;
 }
@@ -26,6 +31,11 @@ template <Type kType>
 void write_token(const Attention& step, const Sequence& sequence, int64_t token) {
   const Pool& pool = step.pool;
   const int64_t slot = pool.slot(sequence.length - sequence.tokens + token), place = slot % kUnit;
+  // A key has a number in every line of its unit. Stores would miss them one by one.
+  for (int64_t head = 0; (token == 0 || place == 0) && head < pool.heads; ++head) {
+    const uint8_t* unit = pool.unit(sequence.table, head, slot / kUnit);
+    for (int64_t byte = 0; byte < pool.values_offset(); byte += 64) __builtin_prefetch(unit + byte, 1);
+  }
   for (int64_t head = 0; head < pool.heads; ++head) {
     uint8_t* unit = pool.unit(sequence.table, head, slot / kUnit);
     auto* keys = reinterpret_cast<Element<kType>*>(unit);

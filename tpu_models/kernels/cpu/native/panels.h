@@ -92,8 +92,16 @@ class Panels {
   void multiply() {
     if constexpr (MatrixUnit<Dot>::kRows > 0) {
       if (tiles_.method == Method::kMatrix) {
-        if constexpr (Codes::kCoded || MatrixUnit<Dot>::kZipped) unpack<MatrixUnit<Dot>::kZipped>();
-        const MatrixUnit<Dot> unit;
+        using Unit = MatrixUnit<Dot>;
+        const Unit unit;
+        if constexpr (!Unit::kZipped && Codes::kCoded) {
+          if (tiles_.count == 1) {
+            return for_each_tile([&](int rows, const Tile& tile, int64_t panels_left) {
+              return unit.template multiply<Codes>(rows, panels_left, layout_, tile);
+            });
+          }
+        }
+        if constexpr (Unit::kZipped || Codes::kCoded) unpack<Unit::kZipped>();
         return for_each_tile([&](int rows, const Tile& tile, int64_t panels_left) {
           return unit.multiply(rows, panels_left, layout_, tile);
         });
@@ -153,29 +161,18 @@ class Panels {
     }
   }
 
-  // Decodes the panels into lines of one step each. The half of a chunk that is not stored meets inputs of
-  // zero.
   template <bool kZipped>
   void unpack() {
     const int64_t chunks = (end_ - begin_) * layout_.chunks();
-    const int steps = Dot::kSteps >> is_halved<Codes>(layout_);
+    const bool halved = is_halved<Codes>(layout_);
     const uint8_t* line = codes_;
     code_bytes_ = layout_.chunks() * Dot::kSteps * 2 * kBytes;
     auto* to = static_cast<Words*>(scratch(Scratch::kPrivate, (end_ - begin_) * code_bytes_));
     codes_ = reinterpret_cast<const uint8_t*>(to);
     unpacked_ = true;
     for (int64_t chunk = 0; chunk < chunks; ++chunk, to += 2 * Dot::kSteps) {
-      for (int step = 0; step < steps; step += 2, line += 2 / Codes::kSteps * Codes::kLineBytes) {
-        Words lines[2][2];
-        FOR_ALL (int s = 0; s < 2; ++s) {
-          FOR_ALL (int half = 0; half < 2; ++half) {
-            lines[s][half] =
-                Codes::get(line + s / Codes::kSteps * Codes::kLineBytes, half, s % Codes::kSteps);
-          }
-        }
-        if constexpr (kZipped) MatrixUnit<Dot>::zip(lines);
-        FOR_ALL (int i = 0; i < 4; ++i) to[2 * step + i] = lines[i / 2][i % 2];
-      }
+      decode_chunk<Codes>(line, halved, to);
+      if constexpr (kZipped) MatrixUnit<Dot>::zip(to);
     }
   }
 

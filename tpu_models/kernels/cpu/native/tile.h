@@ -61,6 +61,20 @@ bool is_halved(const Layout& layout) {
   return std::is_base_of_v<Fp4, Codes> && layout.halved();
 }
 
+// Writes a chunk as lines of one step each, and moves `line` past it. The half of a chunk that is not stored
+// meets inputs of zero.
+template <class Codes>
+INLINE void decode_chunk(const uint8_t*& line, bool halved, Words* to) {
+  constexpr int kLines = Codes::Dot::kSteps / Codes::kSteps;
+  FOR_ALL (int l = 0; l < kLines; ++l) {
+    if (l >= kLines / 2 && halved) break;
+    Words decoded[2 * Codes::kSteps];
+    FOR_ALL (int i = 0; i < 2 * Codes::kSteps; ++i) decoded[i] = Codes::get(line, i % 2, i / 2);
+    FOR_ALL (int i = 0; i < 2 * Codes::kSteps; ++i) *to++ = decoded[i];
+    line += Codes::kLineBytes;
+  }
+}
+
 template <class Codes, int kRows, int kPanels>
 void multiply_tile(const Layout& layout, const Tile& tile) {
   using Dot = typename Codes::Dot;
