@@ -28,7 +28,7 @@ def chat(system, question="?"):
 
 
 def test_a_prefix_stays_with_its_replica_until_that_is_overloaded():
-    targets = [Target("a", 4), Target("b", 4)]
+    targets = [Target("a", 4, load=1), Target("b", 4)]
     homes = [choose(chat(letter * 500), targets, "prefix") for letter in "wxyz"]
     assert [home.tag for home in homes] == list("abab")
     targets[0].load = 3

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from weight_mapping.errors import InputError
+from weight_mapping.files import is_local
 
 ID_PREFIX = "batch_req_v1_"
 """With the version of the hash that follows, by which a later run tells whether the request has changed."""
@@ -44,8 +45,9 @@ class Parser:
 
     def read(self, path: Path) -> Iterator[Request]:
         """Blank lines are skipped."""
+        size = io.DEFAULT_BUFFER_SIZE if is_local(path) else _BUFFER_BYTES
         try:
-            with io.BufferedReader(path.open("rb"), _BUFFER_BYTES) as file:  # type: ignore[type-var]
+            with io.BufferedReader(path.open("rb"), size) as file:  # type: ignore[type-var]
                 text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
                 for number, line in enumerate(iter(lambda: text.readline(self._max_length + 1), ""), 1):
                     if len(line) > self._max_length and not line.endswith("\n"):

@@ -18,6 +18,8 @@ _CACHED_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/
 _SHORTEST = 32
 _LONG = 1024
 """A shared prefix of this many characters is worth following, however long the rest is."""
+_SLACK = 2
+"""Loads that differ by this many requests count as equal."""
 _REMEMBERED = 2**17
 _turns = itertools.count()
 _STORED_ID = rb"([0-9a-f]{%d})[0-9a-f]{%d}" % (TAG_LENGTH, 32 - TAG_LENGTH)
@@ -83,8 +85,10 @@ def choose(hint: Hint, targets: Sequence[T], policy: str) -> T:
         least = min(target.load for target in targets)
         # Waiting in a long queue costs more than computing the prefix again.
         free = [target for target in targets if target.load < max(target.capacity, 2 * least + 1)]
-        chosen = min(free, key=lambda target: (-_shared(hint, target), target.load, target.last_turn))
-    chosen.last_turn = next(_turns)
+        # New prefixes go round in turn, so that the caches fill evenly though one replica is a bit slower.
+        chosen = min(free, key=lambda x: (-_shared(hint, x), x.load > least + _SLACK, x.last_turn))
+        if not _shared(hint, chosen):
+            chosen.last_turn = next(_turns)
     for _, digest in reversed(hint.prefixes):
         chosen.seen[digest] = None
     return chosen
