@@ -19,11 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import tpu_models as tm
-from tpu_models.engine.device import runner, sampling
+from tpu_models.engine.device import runner, sampler, sampling
 from tpu_models.engine.device.programs import Programs
 from tpu_models.evaluation.timing import decode_speed
 from tpu_models.kernels.cpu import CpuBackend
 from tpu_models.kernels.policy import Policy
+from tpu_models.sharding import named
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONFIG = {
@@ -90,22 +91,27 @@ def step_time(llm: tm.LLM, count: int, context: int, steps: int, settings: Any, 
 def sampler_shares(quantization: str) -> None:
     """On a CPU the sampler has no device of its own to run on, so its time adds to a step's."""
     llm = tm.LLM(MODEL, quantization=quantization)
-    real = sampling.sample
+    real = sampler._sampler(named(None, (), ()), greedy=False)
     calls = []
+
+    def record(*given: Any) -> Any:
+        calls.append(given)
+        return real(*given)
+
     print("| Batch | Step | Top-p, in milliseconds | Share |\n| --- | --- | --- | --- |")
     for batch in (1, 16):
         decode_speed(llm, batch, 2, temperature=1, top_p=0.9)
         step = statistics.median(
             batch / decode_speed(llm, batch, 16, temperature=1, top_p=0.9) for _ in range(3)
         )
-        with mock.patch.object(sampling, "sample", lambda *given: calls.append(given) or real(*given)):
+        with mock.patch.object(sampler, "_sampler", lambda *_, **__: record):
             prompts = Path(__file__).with_name("held_out_prompts.txt").read_text().splitlines()[:batch]
             params = tm.SamplingParams(top_p=0.9, max_tokens=32, ignore_eos=True)
             llm.chat([[{"role": "user", "content": prompt}] for prompt in prompts], params)
         last = jax.block_until_ready(calls[-16:])
         start = time.perf_counter()
         for given in last:
-            real(*given).block_until_ready()
+            jax.block_until_ready(real(*given))
         own = (time.perf_counter() - start) / len(last)
         print(f"| {batch} | {step * 1000:.1f} | {own * 1000:.2f} | {own / step:.1%} |", flush=True)
 

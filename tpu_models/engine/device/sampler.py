@@ -1,5 +1,6 @@
 """The host's side of sampling: from requests to the device's arguments, and from its results to objects."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from tpu_models.engine.requests.completion import Completion
 from tpu_models.engine.requests.handle import Handle
 from tpu_models.engine.requests.logprobs import Packed, pack
 from tpu_models.engine.requests.params import SamplingParams
-from tpu_models.engine.requests.request import FILTERS, Request
+from tpu_models.engine.requests.request import Request
 from tpu_models.engine.requests.submission import Submission
 from tpu_models.engine.settings import Settings
 from tpu_models.kernels.memory import allocate
@@ -70,12 +71,10 @@ class Sampler:
             logits = self._restrict(logits, rows, errors)
         if any(map(_is_penalized, special)):
             logits = self._penalize(logits, rows)
-        size = len(logits)
-        filters = self._filters(rows, size)
-        tokens = sampling.sample(logits, filters) if filters.temperature.any() else sampling.greedy(logits)
-        indices = self._pending.indices(rows)
-        self._pending.write(column(indices, size, np.int32, self._pending.size), tokens)
-        return tokens, lambda: sampling.processed(logits, filters) if self._reports_processed else raw
+        words = self._words(rows, len(logits))
+        choose = _sampler(self._replicated, greedy=not words[:, 0].any())
+        tokens, self._pending.tokens = choose(logits, words, self._pending.tokens)
+        return tokens, lambda: sampling.processed(logits, _filters(words)) if self._reports_processed else raw
 
     def report(
         self, logits: jax.Array, tokens: Any, counts: Sequence[int | None]
@@ -102,15 +101,16 @@ class Sampler:
             results[row] = pack(token, found.logprob[row], found.rank[row], top[:end], values[:end])
         return results
 
-    def _filters(self, rows: Sequence[Row], size: int) -> Filters:
-        packed = b"".join([request.filters for request, _ in rows]).ljust(size * FILTERS.size, b"\0")
-        words = np.frombuffer(packed, np.uint32).reshape(size, -1)
-        temperature, top_p, min_p = words[:, :3].view(np.float32).T.copy()
-        top_k = np.where(words[:, 3] < self._shape[1], words[:, 3], 0).astype(np.int32)
-        steps = [len(request.tokens) - request.prompt_length + depth for request, depth in rows]
-        return Filters(
-            temperature, top_p, min_p, top_k, words[:, :3:-1].copy(), column(steps, size, np.uint32)
-        )
+    def _words(self, rows: Sequence[Row], size: int) -> np.ndarray:
+        """Each row's `FILTERS`, its step and its place among the pending tokens, as one array to pass."""
+        words = np.zeros((size, 8), np.uint32)
+        used = words[: len(rows)]
+        packed = b"".join([request.filters for request, _ in rows])
+        used[:, :6] = np.frombuffer(packed, np.uint32).reshape(len(rows), -1)
+        used[:, 3] *= used[:, 3] < self._shape[1]
+        used[:, 6] = [len(request.tokens) - request.prompt_length + depth for request, depth in rows]
+        words[:, 7] = column(self._pending.indices(rows), size, np.uint32, self._pending.size)
+        return words
 
     def _all_allowed(self, size: int) -> np.ndarray:
         return np.full((size, -(-self._shape[1] // 32)), 2**32 - 1, np.uint32)
@@ -162,6 +162,22 @@ class Sampler:
             return request.tokens[length:]
         self._history = sampling.install(self._history, slot, _history(request, self._shape[1]))
         return []
+
+
+def _filters(words: Any) -> Filters:
+    temperature, top_p, min_p = (words[:, index].view(np.float32) for index in range(3))
+    return Filters(temperature, top_p, min_p, words[:, 3].astype(np.int32), words[:, 5:3:-1], words[:, 6])
+
+
+@functools.lru_cache(maxsize=16)
+def _sampler(sharding: jax.sharding.Sharding, *, greedy: bool) -> Callable[..., Any]:
+    """Samples, and keeps the tokens among the pending ones, in one program."""
+
+    def sample(logits: jax.Array, words: jax.Array, pending: jax.Array) -> tuple[jax.Array, jax.Array]:
+        tokens = sampling.greedy(logits) if greedy else sampling.sample(logits, _filters(words))
+        return tokens, pending.at[words[:, 7]].set(tokens, mode="drop")
+
+    return jax.jit(sample, out_shardings=sharding)
 
 
 def _is_penalized(request: Request) -> bool:
