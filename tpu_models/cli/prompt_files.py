@@ -1,12 +1,12 @@
-"""Files of prompts: plain text with one a line, JSON Lines, or a JSON list."""
+"""Files of prompts: plain text with one a line, JSON, or a table."""
 
-import json
 import re
 import sys
 from typing import Any
 
 from quantization.text import decode, read_text
 from tpu_models.engine.requests.params import SamplingParams
+from tpu_models.text_files import Placed, csv_header, csv_rows, json_values
 from weight_mapping.errors import InputError
 
 MAX_BYTES = 256 * 2**20
@@ -20,26 +20,19 @@ def read_stdin() -> str:
 
 def read_prompts(path: str) -> list[Any]:
     """Each is a string, a conversation or a dict of token ids. Blank lines are skipped."""
-    text = read_text(path, MAX_BYTES)
-    is_json = path.lower().endswith((".jsonl", ".ndjson", ".json"))
-    lines = {f"{path}, line {n}": line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if is_json and text.lstrip().startswith("["):
-        values = {f"{path}, entry {n}": value for n, value in enumerate(_json(text, path, "a JSON list"), 1)}
-    elif is_json or _RECORD.match(next(iter(lines.values()), "")):
-        form = "JSON Lines, which has one whole JSON value a line"
-        values = {where: _json(line, where, form) for where, line in lines.items()}
-    else:
-        values = lines
-    if not values:
+    prompts = [_prompt(value, where) for where, value in _values(read_text(path, MAX_BYTES), path)]
+    if not prompts:
         raise InputError(f"{path} has no prompts.")
-    return [_prompt(value, where) for where, value in values.items()]
+    return prompts
 
 
-def _json(text: str, where: str, form: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not {form}: {error}.") from None
+def _values(text: str, path: str) -> Placed:
+    name = path.lower()
+    if name.endswith((".jsonl", ".ndjson", ".json")) or _RECORD.match(text):
+        return json_values(text, path)
+    if name.endswith((".csv", ".tsv")) and _KEYS.keys() & csv_header(text):
+        return ((where, {key: x for key, x in row.items() if x}) for where, row in csv_rows(text, path))
+    return ((f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
 def _prompt(value: Any, where: str) -> Any:
