@@ -90,5 +90,5 @@ def test_recorded_states_survive_chunks_prefix_hits_and_preemption(family):
         np.testing.assert_allclose(states.astype(np.float32), wanted, rtol=2**-8, atol=1e-4)
     ids = np.array([3, 77])
     layers = model.get_input_embeddings(), model.lm_head
-    for rows, layer in zip(recording.tables(recording.target_of(llm), ids), layers, strict=True):
+    for rows, layer in zip(recording.tables(llm.engine.model, ids), layers, strict=True):
         np.testing.assert_allclose(rows, layer.weight.detach()[ids], atol=1e-6)

@@ -9,7 +9,7 @@ from tests.vision import processors, tiny
 from tests.vision.record_processors import FILE, SIZES, TILINGS, VIDEOS, sample
 from tests.vision.tiny import clip, picture
 from tpu_models.models.llama4 import vision as llama4_vision
-from tpu_models.models.llama4.processor import TileProcessor
+from tpu_models.models.llama4.processor import CanvasProcessor
 from tpu_models.models.qwen2_5_vl import vision as qwen2_5_vl_vision
 from tpu_models.models.qwen2_5_vl.processor import PatchProcessor
 
@@ -23,7 +23,7 @@ def qwen(folder=None, **tower):
 
 def llama4(**tower):
     config = llama4_vision.TowerConfig.read(tiny.LLAMA_TOWER | tower, tiny.LLAMA_IDS)
-    return TileProcessor(config, None, tiny.IDS.get)
+    return CanvasProcessor(config, None, tiny.IDS.get)
 
 
 def patches(processor, item):

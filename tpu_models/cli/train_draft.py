@@ -11,7 +11,7 @@ import typer
 from tpu_models.cli.options import EngineFlags, Source
 from weight_mapping.errors import ConfigError, InputError
 
-_MOST_HELD_OUT = 32
+_MAX_HELD_OUT = 32
 
 
 def _number(text: str, minimum: float, maximum: float | None = None) -> Any:
@@ -48,7 +48,7 @@ def train_draft(
     if not all(math.isfinite(number) for number in (temperature, minutes or 0, learning_rate)):
         raise ConfigError("--temperature, --minutes and --learning-rate must be finite numbers.")
     lessons = read_prompts(prompts)
-    tests = lessons[::16][:_MOST_HELD_OUT] if held_out is None else read_prompts(held_out)
+    tests = lessons[::16][:_MAX_HELD_OUT] if held_out is None else read_prompts(held_out)
     tested = {json.dumps(prompt, sort_keys=True) for prompt in tests}
     lessons = [prompt for prompt in lessons if json.dumps(prompt, sort_keys=True) not in tested]
     if not lessons:

@@ -13,6 +13,7 @@ from flax import nnx
 from tpu_models.cache import LayerSpec
 from tpu_models.kernels.dense import capped
 from tpu_models.layers import summary
+from tpu_models.layers.arrays import concrete
 from tpu_models.layers.config import DecoderConfig
 from tpu_models.layers.linear import Embedding, LearnedPositions, Linear
 from tpu_models.layers.masked import Cache, CachedPass, MaskedPass
@@ -298,8 +299,9 @@ class CausalLM(nnx.Module):
             if array is not None and np.shape(array) != tokens.shape:
                 raise InputError(f"`{name}` is {list(np.shape(array))}, and the tokens {list(tokens.shape)}.")
         # Traced ids cannot be checked: the embedding gives NaN for those out of range.
-        if not isinstance(tokens, jax.core.Tracer) and getattr(tokens, "is_fully_addressable", True):
-            ids, size = np.asarray(tokens), self.config.vocab_size
+        if concrete(tokens):
+            ids = np.asarray(tokens)
+            size = self.config.vocab_size
             if (wrong := ids[(ids < 0) | (ids >= size)]).size:
                 raise InputError(f"Token id {wrong[0]} is outside the vocabulary, 0 to {size - 1}.")
         return jnp.asarray(tokens)
@@ -336,9 +338,7 @@ def _checked_by_mask(x_BTD: jax.Array, attention_mask: Any) -> jax.Array:
     """Refuse an additive mask, which would be read as its opposite. One that is traced gives NaN instead."""
     if attention_mask is None:
         return x_BTD
-    if isinstance(attention_mask, jax.core.Tracer) or not getattr(
-        attention_mask, "is_fully_addressable", True
-    ):
+    if not concrete(attention_mask):
         return jnp.where((attention_mask >= 0).all(), x_BTD, jnp.nan)
     mask = np.asarray(attention_mask)
     if (wrong := mask[~(mask >= 0)]).size:

@@ -11,6 +11,7 @@ from flax import nnx
 from quantization.ops import dequantize, round_activations
 from quantization.tensor import Activations
 from tpu_models.kernels import matmul
+from tpu_models.layers.arrays import concrete
 from tpu_models.layers.params import Frozen, Init, Spec, axes_of
 from tpu_models.layers.qat import rounded_by_rule
 from tpu_models.sharding import align_groups, mesh_under
@@ -158,7 +159,7 @@ class LearnedPositions(nnx.Module):
     def check(self, length: int, position_ids: Any, segment_ids: Any) -> None:
         """Refuse a dense call's positions if they are known to lie outside."""
         given = segment_ids if position_ids is None else position_ids
-        if isinstance(given, jax.core.Tracer) or not getattr(given, "is_fully_addressable", True):
+        if not concrete(given):
             return
         positions = np.array([length - 1] if position_ids is None else position_ids)
         if position_ids is None and segment_ids is not None:

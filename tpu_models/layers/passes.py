@@ -223,7 +223,8 @@ class PagedPass(Pass):
         scale: float,
         sinks_N: jax.Array | None = None,
     ) -> jax.Array:
-        (batch,), (pages,) = self.batches, self.pools
+        (batch,) = self.batches
+        (pages,) = self.pools
         if (picked := self.picked(spec)) is not None:
             result, self.pools[0] = self.backend.attend_picked(
                 q_TNH, k_TKH, picked, pages, batch, spec=spec, scale=scale
@@ -239,12 +240,14 @@ class PagedPass(Pass):
         return result
 
     def recur(self, inputs: Any, weights: Any, *, spec: StateSpec) -> jax.Array:
-        (batch,), (states,) = self.batches, self.pools
+        (batch,) = self.batches
+        (states,) = self.pools
         result, self.pools[0] = self.backend.recur(inputs, weights, states, batch, spec=spec)
         return result
 
     def pick(self, q_TNI: jax.Array, k_T1I: jax.Array, weights_TN: jax.Array, *, spec: CacheSpec) -> None:
-        (batch,), (pages,) = self.batches, self.pools
+        (batch,) = self.batches
+        (pages,) = self.pools
         self.shared[PICKED], self.pools[0] = self.backend.pick(
             q_TNI, k_T1I, weights_TN, pages, batch, spec=spec
         )

@@ -1,5 +1,6 @@
 """What the engine asks of a tower's preprocessing, and the settings that all kinds share."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,8 +35,6 @@ class Item:
 
 
 class Processor(ABC):
-    tokens: Mapping[str, int]
-    """For each kind that the tower takes, `image` or `video`: the token whose row it replaces."""
     axes = 1
     """Of a rotary position."""
     options: Mapping[str, Any] = {}
@@ -47,13 +46,15 @@ class Processor(ABC):
     tokenize: Callable[[str], list[int]]
     """The model's tokenizer, for text that stands between an item's pieces. The engine sets it."""
 
+    def __init__(self, tokens: Mapping[str, int], folder: Path | None) -> None:
+        self.tokens = tokens
+        """For each kind that the tower takes, `image` or `video`: the token whose row it replaces."""
+        self.stored = functools.cache(functools.partial(_stored_settings, folder))
+        """The checkpoint's settings for a kind."""
+
     @abstractmethod
     def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
         """`options` override the checkpoint's settings. Refuses what would take more than `max_tokens`."""
-
-    @abstractmethod
-    def placeholder(self, kind: str) -> int | None:
-        """The token that stands for one item in a prompt."""
 
     @abstractmethod
     def expand(self, item: Item) -> list[int]:
@@ -66,6 +67,10 @@ class Processor(ABC):
     @abstractmethod
     def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Blank arguments of each of those shapes, for items of up to `max_tokens` tokens."""
+
+    def placeholder(self, kind: str) -> int | None:
+        """The token that stands for one item in a prompt."""
+        return self.tokens[kind]
 
     def require_one_step(self, rows: int) -> None:
         if self.two_way and rows > self.step_tokens:
@@ -110,7 +115,7 @@ class PixelSettings:
 S = TypeVar("S", bound=PixelSettings)
 
 
-def stored_settings(folder: Path | None, kind: str) -> Mapping[str, Any]:
+def _stored_settings(folder: Path | None, kind: str) -> Mapping[str, Any]:
     """From the first file that has them, in transformers' order."""
 
     def file(name: str) -> Mapping[str, Any]:
@@ -121,6 +126,12 @@ def stored_settings(folder: Path | None, kind: str) -> Mapping[str, Any]:
         or (file("video_preprocessor_config.json") if kind == "video" else {})
         or file("preprocessor_config.json")
     )
+
+
+def require_stored(stored: Mapping[str, Any], name: str, *spellings: Any) -> None:
+    """Refuse a preprocessor's setting that differs from the model's own, which may have several spellings."""
+    if (value := stored.get(name)) not in (None, *spellings):
+        raise ConfigError(f"The preprocessor's `{name}` is {value!r:.80}, and the model's is {spellings[0]}.")
 
 
 def read_settings(

@@ -60,14 +60,16 @@ class DeepseekMoe(nnx.Module):
     """A bias steers which experts are chosen, from the best few groups, but not how much each counts."""
 
     def __init__(self, config: RoutingConfig, init: Init) -> None:
-        width, shared = config.moe_intermediate_size, config.n_shared_experts
+        width = config.moe_intermediate_size
+        shared = config.n_shared_experts
         self.gate = BiasedRouter(config, init)
         self.experts = Experts(config, init, config.n_routed_experts, width)
         self.shared_experts = GatedMLP(config, init, width * shared) if shared else None
         self.config = config
 
     def __call__(self, x: jax.Array, live: jax.Array | None = None) -> jax.Array:
-        config, scores = self.config, jax.nn.sigmoid(self.gate(x))
+        config = self.config
+        scores = jax.nn.sigmoid(self.gate(x))
         groups = (scores + self.gate.e_score_correction_bias[...]).reshape(*x.shape[:-1], config.n_group, -1)
         _, best = jax.lax.top_k(jax.lax.top_k(groups, 2)[0].sum(-1), config.topk_group)
         allowed = (best[..., None] == jnp.arange(config.n_group)).any(-2)

@@ -11,8 +11,8 @@ from tpu_models.kernels.dense import in_pieces
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.remat import watched
 
-_FEWEST_ROWS = 256
-_MOST_ROWS = 1024
+_MIN_ROWS = 256
+_MAX_ROWS = 1024
 """Of logits, on one device at once. Fewer would spend the time on reading the head again."""
 
 
@@ -40,7 +40,7 @@ def _by_chunk(function: Any, hidden_BTD: jax.Array, targets_BT: jax.Array, *rest
     batch, length = targets_BT.shape
     sizes = getattr(sharding.mesh_under(hidden_BTD), "shape", {})
     rows = batch * length // sharding.shards(sizes, *sharding.splits(sizes, ("batch",), (batch,)))
-    count = min(-(-rows // min(max(rows // 8, _FEWEST_ROWS), _MOST_ROWS)), length)
+    count = min(-(-rows // min(max(rows // 8, _MIN_ROWS), _MAX_ROWS)), length)
     return in_pieces(jax.checkpoint(lambda chunk: function(*chunk, *rest)), (hidden_BTD, targets_BT), count)
 
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_models.interpret.capture import intervene
+from tpu_models.layers.arrays import concrete
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.passes import DensePass
-from tpu_models.layers.vision.tower import concrete
 from tpu_models.training import chunked
 from weight_mapping.errors import ConfigError, InputError
 

@@ -12,6 +12,7 @@ from flax import nnx
 from jax import lax
 
 from tpu_models.kernels.dense import MASKED, einsum
+from tpu_models.layers.arrays import concrete
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.layers.passes import Pass
 from tpu_models.layers.rope import Rope
@@ -56,16 +57,6 @@ class SegmentAttention(nnx.Module):
         """`segment_attention`, on inputs that may have a batch axis."""
         attend = partial(segment_attention, segments_P=segments, longest=longest)
         return (jax.vmap(attend) if q.ndim == 4 else attend)(q, k, v)
-
-
-def as_array(values: Any) -> jax.Array:
-    """From a list, or from an array of NumPy, torch or JAX."""
-    return values if isinstance(values, jax.Array) else jnp.asarray(np.asarray(values))
-
-
-def concrete(array: Any) -> bool:
-    """Whether its values can be looked at."""
-    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
 def place(x_BTD: jax.Array, chosen_BT: jax.Array, rows: jax.Array, kind: str, real: Any = None) -> jax.Array:

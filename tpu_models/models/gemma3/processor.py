@@ -1,47 +1,37 @@
 """Gemma 3's inputs: an image stretched over one square tile, between blank lines."""
 
-import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import numpy as np
-
-from tpu_models.fields import Positive
 from tpu_models.media.images import read_image
-from tpu_models.media.processor import Item, PixelSettings, Processor, read_settings, stored_settings
-from tpu_models.models.gemma3.text import ImageTokens
-from weight_mapping.errors import ConfigError
+from tpu_models.media.processor import Item, read_settings, require_stored
+from tpu_models.media.tiles import TileProcessor, TileSettings
+from tpu_models.models.gemma3.config import ImageTokens
 
 _LONGEST_RUN = 31
 """Of the newlines that one token stands for."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(PixelSettings):
-    resample: Annotated[int, 0, 5] = 2
-    image_mean: tuple[float, ...] = (0.5,)
-    image_std: tuple[Positive, ...] = (0.5,)
+class Settings(TileSettings):
     do_pan_and_scan: Literal[False] = False
 
 
-class SquareProcessor(Processor):
+class SquareProcessor(TileProcessor):
     two_way = True
 
     def __init__(self, tile: int, images: ImageTokens, folder: Path | None) -> None:
-        self.tokens = {"image": images.image_token_index}
-        self._tile = tile
-        self._rows = images.mm_tokens_per_image
+        super().__init__(images.image_token_index, tile, images.mm_tokens_per_image, folder)
         self._begin = images.boi_token_index
         self._end = images.eoi_token_index
-        self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 
     def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
-        self.require_one_step(self._rows)
-        pixels = self._settings(options).resize(read_image(source), self._tile, self._tile)
-        return Item(kind, [pixels[None]], self._rows, (1, 1))
+        self.require_one_step(self.rows)
+        pixels = self.settings(options).resize(read_image(source), self.tile, self.tile)
+        return Item(kind, [pixels[None]], self.rows, (1, 1))
 
     def placeholder(self, kind: str) -> int:
         return self._begin
@@ -65,14 +55,7 @@ class SquareProcessor(Processor):
     def expand(self, item: Item) -> list[int]:
         return [self._begin, *[self.tokens["image"]] * item.rows, self._end]
 
-    def inputs(self, kind: str, piece: np.ndarray) -> tuple[np.ndarray, ...]:
-        return (self._settings({}).normalize(piece).transpose(0, 3, 1, 2),)
-
-    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
-        yield (np.zeros((1, 3, self._tile, self._tile), np.float32),)
-
-    def _settings(self, options: Mapping[str, Any]) -> Settings:
-        stored = self._stored()
-        if (size := stored.get("size")) not in (None, {"height": self._tile, "width": self._tile}):
-            raise ConfigError(f"The preprocessor's `size` is {size!r:.80}, and the model's is {self._tile}.")
+    def settings(self, options: Mapping[str, Any]) -> Settings:
+        stored = self.stored("image")
+        require_stored(stored, "size", {"height": self.tile, "width": self.tile})
         return read_settings(Settings, stored, options, ("do_pan_and_scan",))

@@ -9,7 +9,7 @@ from tpu_models.layers import KV, DecoderConfig, Rope
 from tpu_models.layers.config import Activation
 from tpu_models.layers.rope import read_axial_rope
 from tpu_models.models.architecture import text_values
-from tpu_models.models.gemma3.text import GemmaConfig
+from tpu_models.models.gemma3.config import GemmaConfig
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
 

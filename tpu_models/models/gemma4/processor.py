@@ -1,6 +1,5 @@
 """Gemma 4's inputs: an image of its own shape, as large as a budget of tokens allows."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,10 +17,10 @@ from tpu_models.media.processor import (
     Processor,
     read_settings,
     require_fit,
-    stored_settings,
+    require_stored,
 )
 from tpu_models.models.gemma4.config import Gemma4Config
-from weight_mapping.errors import ConfigError, InputError
+from weight_mapping.errors import InputError
 
 _BUDGETS = (70, 140, 280, 560, 1120)
 
@@ -37,11 +36,10 @@ class Settings(PixelSettings):
 
 class BudgetProcessor(Processor):
     def __init__(self, config: Gemma4Config, folder: Path | None) -> None:
-        self.tokens = {"image": config.media.image_token_id}
+        super().__init__({"image": config.media.image_token_id}, folder)
         self.two_way = bool(config.use_bidirectional_attention)
         self._media = config.media
         self._tower = config.vision
-        self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 
     def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
         settings = self._settings(options)
@@ -54,9 +52,6 @@ class BudgetProcessor(Processor):
         if max(grid) * side > self._tower.position_embedding_size:
             raise InputError("It has more patches on a side than the tower has positions.")
         return Item(kind, [settings.resize(image, down * cell, across * cell)[None]], down * across, grid)
-
-    def placeholder(self, kind: str) -> int:
-        return self.tokens[kind]
 
     def expand(self, item: Item) -> list[int]:
         return [self._media.boi_token_id, *[self.tokens["image"]] * item.rows, self._media.eoi_token_id]
@@ -83,12 +78,9 @@ class BudgetProcessor(Processor):
         return patches, np.full((1, count, 2), -1, np.int32)
 
     def _settings(self, options: Mapping[str, Any]) -> Settings:
-        stored = self._stored()
+        stored = self.stored("image")
         for name in ("patch_size", "pooling_kernel_size"):
-            if stored.get(name) not in (None, own := getattr(self._tower, name)):
-                raise ConfigError(
-                    f"The preprocessor's `{name}` is {stored[name]!r:.80}, and the model's is {own}."
-                )
+            require_stored(stored, name, getattr(self._tower, name))
         return read_settings(Settings, stored, options, ("max_soft_tokens",))
 
 

@@ -23,14 +23,16 @@ from tpu_models.layers import (
     Router,
     Spec,
 )
+from tpu_models.layers.arrays import as_array
 from tpu_models.layers.linear import project
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.norm import unit_rms
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.vision.blocks import Holder
-from tpu_models.layers.vision.tower import VisionLM, as_array, place
+from tpu_models.layers.vision.tower import VisionLM, place
 from tpu_models.models.architecture import NESTED, Architecture, Rules, expert_rules
-from tpu_models.models.gemma3.text import TEXT, SandwichBlock, join_images
+from tpu_models.models.gemma3.text import TEXT, SandwichBlock
+from tpu_models.models.gemma3.vision import join_images
 from tpu_models.models.gemma4 import vision
 from tpu_models.models.gemma4.config import Gemma4Config
 from weight_mapping import Ignore, Rule

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tpu_models.layers import Frozen, Init, Linear, RMSNorm, Spec
+from tpu_models.layers.arrays import as_array, concrete
 from tpu_models.layers.linear import Axis
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.norm import unit_rms
 from tpu_models.layers.remat import call_block
 from tpu_models.layers.rope import rotate
 from tpu_models.layers.vision.blocks import Holder
-from tpu_models.layers.vision.tower import SegmentAttention, as_array, concrete
+from tpu_models.layers.vision.tower import SegmentAttention
 from tpu_models.models.gemma4.config import TowerConfig
 from weight_mapping import Rule
 from weight_mapping.errors import InputError

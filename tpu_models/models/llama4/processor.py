@@ -1,63 +1,54 @@
 """Llama 4's inputs: an image laid on a canvas of square tiles, and one more tile that shows all of it."""
 
-import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import ml_dtypes
 import numpy as np
-from einops import rearrange
 
-from tpu_models.fields import Positive
 from tpu_models.media.images import read_image
 from tpu_models.media.processor import (
     Item,
-    PixelSettings,
-    Processor,
     Vocabulary,
     read_settings,
-    require_fit,
-    stored_settings,
+    require_stored,
 )
+from tpu_models.media.tiles import TileProcessor, TileSettings
 from tpu_models.models.llama4.config import TowerConfig
-from weight_mapping.errors import ConfigError, InputError
+from weight_mapping.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(PixelSettings):
-    resample: Annotated[int, 0, 5] = 2
-    image_mean: tuple[float, ...] = (0.5,)
-    image_std: tuple[Positive, ...] = (0.5,)
+class Settings(TileSettings):
     max_patches: Annotated[int, 1, 1024] = 16
     """The most tiles on a canvas."""
     resize_to_max_canvas: bool = False
 
 
-class TileProcessor(Processor):
+class CanvasProcessor(TileProcessor):
+    normalized_in = ml_dtypes.bfloat16  # As in training.
+
     def __init__(self, tower: TowerConfig, folder: Path | None, vocabulary: Vocabulary) -> None:
+        super().__init__(
+            tower.image_token_index, tower.image_size, (tower.side // tower.shuffle) ** 2, folder
+        )
         self._tower = tower
         self._vocabulary = vocabulary
-        self.tokens = {"image": tower.image_token_index}
-        self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
 
     def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
-        settings = self._settings(options)
+        settings = self.settings(options)
         image = read_image(source)
-        tile = self._tower.image_size
+        tile = self.tile
         size = (image.height, image.width)
-        rows = (self._tower.side // self._tower.shuffle) ** 2
         down, across = grid = best_canvas(*size, tile, settings)
-        require_fit(rows * (down * across + (grid != (1, 1))), max_tokens, "`max_patches`")
+        self.require_grid(grid, max_tokens, "`max_patches`")
         height, width = size_on_canvas(*size, grid, tile, settings)
         canvas = np.zeros((down * tile, across * tile, 3), np.uint8)
         canvas[:height, :width] = settings.resize(image, height, width)
-        pieces = list(rearrange(canvas, "(y h) (x w) c -> (y x) 1 h w c", y=down, x=across))
-        return Item(
-            kind, pieces + ([settings.resize(image, tile, tile)[None]] if pieces[1:] else []), rows, grid
-        )
+        return self.cut(canvas, image, settings)
 
     def placeholder(self, kind: str) -> int | None:
         return self._vocabulary("<|image|>")
@@ -74,20 +65,9 @@ class TileProcessor(Processor):
         canvas = ([*tile, beside] * (across - 1) + [*tile, below]) * down if item.pieces[1:] else []
         return [tower.boi_token_index, *canvas, overview, *tile, tower.eoi_token_index]
 
-    def inputs(self, kind: str, piece: np.ndarray) -> tuple[np.ndarray, ...]:
-        # The model was trained on pixels that were normalized in bfloat16.
-        return (self._settings({}).normalize(piece, ml_dtypes.bfloat16).transpose(0, 3, 1, 2),)
-
-    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
-        yield (np.zeros((1, 3, self._tower.image_size, self._tower.image_size), np.float32),)
-
-    def _settings(self, options: Mapping[str, Any]) -> Settings:
-        stored = self._stored()
-        tile = self._tower.image_size
-        if stored.get("size") not in (None, tile, {"height": tile, "width": tile}):
-            raise ConfigError(
-                f"The preprocessor's `size` is {stored['size']!r}, and the model's tiles are {tile}."
-            )
+    def settings(self, options: Mapping[str, Any]) -> Settings:
+        stored = self.stored("image")
+        require_stored(stored, "size", self.tile, {"height": self.tile, "width": self.tile})
         return read_settings(Settings, stored, options, ("max_patches", "resize_to_max_canvas"))
 
 

@@ -11,12 +11,13 @@ from einops import rearrange
 from flax import nnx
 
 from tpu_models.layers import Block, DecoderConfig, Init, Linear, Spec
+from tpu_models.layers.arrays import as_array
 from tpu_models.layers.mlp import ACTIVATIONS
 from tpu_models.layers.norm import LayerNorm
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.remat import call_block
 from tpu_models.layers.vision.blocks import Holder, TileAttention, TowerMLP
-from tpu_models.layers.vision.tower import VisionLM, as_array, axial_angles, place
+from tpu_models.layers.vision.tower import VisionLM, axial_angles, place
 from tpu_models.models.llama4.config import TowerConfig
 from weight_mapping import Rule
 
@@ -105,9 +106,9 @@ class Llama4WithVision(VisionLM):
         return self.multi_modal_projector.linear_1(x.reshape(-1, x.shape[-1]))
 
     def processor(self, folder: Path | None, vocabulary: Any) -> Any:
-        from tpu_models.models.llama4.processor import TileProcessor  # Brings in Pillow.
+        from tpu_models.models.llama4.processor import CanvasProcessor  # Brings in Pillow.
 
-        return TileProcessor(self.vision_model.config, folder, vocabulary)
+        return CanvasProcessor(self.vision_model.config, folder, vocabulary)
 
 
 TOWER_RULES = (

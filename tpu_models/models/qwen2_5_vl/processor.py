@@ -1,6 +1,5 @@
 """Qwen2.5-VL's inputs: frames near their own size, cut into patches."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +18,11 @@ from tpu_models.media.processor import (
     Processor,
     read_settings,
     require_fit,
-    stored_settings,
+    require_stored,
 )
 from tpu_models.media.sources import is_file
 from tpu_models.media.video import Video, open_video
-from weight_mapping.errors import ConfigError, InputError
+from weight_mapping.errors import InputError
 
 MAX_ASPECT = 200
 _OPTIONS = (
@@ -63,10 +62,9 @@ class PatchProcessor(Processor):
     }
 
     def __init__(self, tower: Any, tokens: Mapping[str, int], folder: Path | None) -> None:
+        super().__init__(tokens, folder)
         self._tower = tower
-        self.tokens = tokens
         self._cell = tower.patch_size * tower.spatial_merge_size
-        self._stored = functools.cache(functools.partial(stored_settings, folder))
 
     def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
         settings = self._settings(kind, options)
@@ -98,9 +96,6 @@ class PatchProcessor(Processor):
         seconds = np.pad(indices, (0, -len(indices) % step), "edge") / (video.rate or settings.fps)
         times = ((seconds[::step] + seconds[step - 1 :: step]) / 2).tolist()
         return Item(kind, pieces, rows, (len(pieces), height // cell, width // cell), step / rate, times)
-
-    def placeholder(self, kind: str) -> int:
-        return self.tokens[kind]
 
     def expand(self, item: Item) -> list[int]:
         return [self.tokens[item.kind]] * math.prod(item.grid)
@@ -164,14 +159,11 @@ class PatchProcessor(Processor):
         return np.zeros((tokens * self._tower.spatial_merge_size**2, self._tower.patch_width), np.float32)
 
     def _settings(self, kind: str, options: Mapping[str, Any]) -> Settings:
-        stored = self._stored(kind)
+        stored = self.stored(kind)
         tower = self._tower
-        sizes = {"patch_size": tower.patch_size, "merge_size": tower.spatial_merge_size}
-        for name, size in (sizes | {"temporal_patch_size": tower.temporal_patch_size}).items():
-            if stored.get(name) not in (None, size):
-                raise ConfigError(
-                    f"The preprocessor's `{name}` is {stored[name]!r}, and the model's is {size}."
-                )
+        require_stored(stored, "patch_size", tower.patch_size)
+        require_stored(stored, "merge_size", tower.spatial_merge_size)
+        require_stored(stored, "temporal_patch_size", tower.temporal_patch_size)
         return read_settings(
             Settings, self.defaults[kind] | _with_limits(stored), _with_limits(options), _OPTIONS
         )

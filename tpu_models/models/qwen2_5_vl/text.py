@@ -11,10 +11,11 @@ import numpy as np
 
 from tpu_models.fields import Count, Positive, section
 from tpu_models.layers import Attention, Block, CausalLM, DecoderConfig, GatedMLP, Init
+from tpu_models.layers.arrays import as_array, concrete
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.rope import rope_settings, rotate
 from tpu_models.layers.vision.grids import Run, rotary_positions
-from tpu_models.layers.vision.tower import VisionLM, as_array, concrete, narrow, place, widen
+from tpu_models.layers.vision.tower import VisionLM, narrow, place, widen
 from tpu_models.models.architecture import ATTENTION, DECODER, GATED_MLP, Architecture, Rules
 from tpu_models.models.qwen2 import Qwen2Config
 from tpu_models.models.qwen2_5_vl.config import TowerConfig
@@ -37,7 +38,7 @@ class Qwen2VLConfig(Qwen2Config):
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
-        text, tower = section(values, "text_config") or values, section(values, "vision_config")
+        text = section(values, "text_config") or values
         rope = rope_settings(text, plain="mrope")
         outer = {key: values[key] for key in ("image_token_id", "video_token_id") if key in values}
         outer["tie_word_embeddings"] = values.get("tie_word_embeddings") or text.get("tie_word_embeddings")
@@ -47,7 +48,7 @@ class Qwen2VLConfig(Qwen2Config):
         cls.require(
             2 * sum(config.mrope_section) == config.head_size, "`mrope_section` must sum to half a head"
         )
-        if tower is None:
+        if (tower := section(values, "vision_config")) is None:
             return config
         vision = TowerConfig.read(tower)
         cls.require(
@@ -145,13 +146,12 @@ class Qwen2VL(VisionLM):
     def _see(
         self, kind: str, tokens: jax.Array, pixels: Any, grids: Any, seconds: Any, remat: bool
     ) -> tuple[jax.Array, Run]:
-        config, name = self.visual.config, "pixel_values" if kind == "image" else "pixel_values_videos"
-        patches, merge = self._pixels(name, pixels, config.patch_width), config.spatial_merge_size
-        grids, cell, largest = (
-            np.asarray(grids) if concrete(grids) else grids,
-            (1, merge, merge),
-            len(patches),
-        )
+        config = self.visual.config
+        name = "pixel_values" if kind == "image" else "pixel_values_videos"
+        patches = self._pixels(name, pixels, config.patch_width)
+        grids = np.asarray(grids) if concrete(grids) else grids
+        cell = (1, config.spatial_merge_size, config.spatial_merge_size)
+        largest = len(patches)
         fits = grids.shape[1:] == (3,) and grids.dtype.kind in "iu"
         if fits and concrete(grids):
             fits = grids.prod(axis=1).sum() == len(patches) and (grids > 0).all() and not (grids % cell).any()

@@ -1,24 +1,19 @@
 """SmolVLM's inputs: an image stretched over whole tiles, and one more tile that shows all of it."""
 
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from einops import rearrange
 
-from tpu_models.fields import Positive, Size, section
+from tpu_models.fields import Size, section
 from tpu_models.media.images import read_image
 from tpu_models.media.processor import (
     Item,
-    PixelSettings,
-    Processor,
     read_settings,
-    require_fit,
-    stored_settings,
+    require_stored,
 )
+from tpu_models.media.tiles import TileProcessor, TileSettings
 from weight_mapping.errors import ConfigError
 
 _MAX_SIDE = 4096
@@ -26,37 +21,24 @@ _FRAME = "<fake_token_around_image>"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(PixelSettings):
+class Settings(TileSettings):
     resample: Annotated[int, 0, 5] = 1
-    image_mean: tuple[float, ...] = (0.5,)
-    image_std: tuple[Positive, ...] = (0.5,)
     longest_edge: Size = 1456
     do_image_splitting: bool = True
 
 
-class SplitProcessor(Processor):
-    def __init__(self, tile: int, rows: int, token: int, folder: Path | None) -> None:
-        self.tokens = {"image": token}
-        self._tile = tile
-        self._rows = rows
-        self._stored = functools.cache(functools.partial(stored_settings, folder, "image"))
-
+class SplitProcessor(TileProcessor):
     def read(self, kind: str, source: Any, options: Mapping[str, Any], max_tokens: int) -> Item:
-        settings = self._settings(options)
-        tile = self._tile
+        settings = self.settings(options)
+        tile = self.tile
         image = read_image(source)
         height, width = _with_longest_edge(image.height, image.width, settings.longest_edge)
         down, across = grid = _tiles(height, width, tile) if settings.do_image_splitting else (1, 1)
-        require_fit(self._rows * (down * across + (grid != (1, 1))), max_tokens, "`size`")
+        self.require_grid(grid, max_tokens, "`size`")
         # Each resizing blurs a little, so the model must get the same three steps that it was trained on.
         image = image.resize((width, height), settings.resample)
         image = image.resize((across * tile, down * tile), settings.resample)
-        pieces = list(rearrange(np.asarray(image), "(y h) (x w) c -> (y x) 1 h w c", y=down, x=across))
-        overview = [settings.resize(image, tile, tile)[None]] if pieces[1:] else []
-        return Item(kind, pieces + overview, self._rows, grid)
-
-    def placeholder(self, kind: str) -> int:
-        return self.tokens[kind]
+        return self.cut(np.asarray(image), image, settings)
 
     def expand(self, item: Item) -> list[int]:
         down, across = item.grid
@@ -68,18 +50,9 @@ class SplitProcessor(Processor):
         tile = [self.tokens["image"]] * item.rows
         return [token for text in texts for token in self.tokenize(text) + tile] + self.tokenize(_FRAME)
 
-    def inputs(self, kind: str, piece: np.ndarray) -> tuple[np.ndarray, ...]:
-        return (self._settings({}).normalize(piece).transpose(0, 3, 1, 2),)
-
-    def shapes(self, max_tokens: int) -> Iterator[tuple[np.ndarray, ...]]:
-        yield (np.zeros((1, 3, self._tile, self._tile), np.float32),)
-
-    def _settings(self, options: Mapping[str, Any]) -> Settings:
-        stored = self._stored()
-        if (tile := stored.get("max_image_size")) not in (None, {"longest_edge": self._tile}):
-            raise ConfigError(
-                f"The preprocessor's `max_image_size` is {tile!r}, and the model's is {self._tile}."
-            )
+    def settings(self, options: Mapping[str, Any]) -> Settings:
+        stored = self.stored("image")
+        require_stored(stored, "max_image_size", {"longest_edge": self.tile})
         size = section(options, "size") or section(stored, "size") or {"longest_edge": None}
         if size.get("height") or "longest_edge" not in size:
             raise ConfigError(f"The preprocessor's `size` takes a `longest_edge`, not {size!r:.80}.")

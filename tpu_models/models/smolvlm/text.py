@@ -12,9 +12,10 @@ from einops import rearrange
 
 from tpu_models.fields import Count, Size, read, section
 from tpu_models.layers import Block, CausalLM, Init, Linear
+from tpu_models.layers.arrays import as_array, concrete
 from tpu_models.layers.passes import DensePass
 from tpu_models.layers.vision.blocks import Holder
-from tpu_models.layers.vision.tower import VisionLM, as_array, concrete, place
+from tpu_models.layers.vision.tower import VisionLM, place
 from tpu_models.models import llama
 from tpu_models.models.architecture import ATTENTION, DECODER, GATED_MLP, Architecture, Rules
 from tpu_models.models.siglip import SiglipConfig, SiglipTower, siglip_rules
@@ -101,7 +102,7 @@ class SmolVLM(VisionLM):
 
         tower = self.vision_model.config
         rows = (tower.side // self.config.scale_factor) ** 2
-        return SplitProcessor(tower.image_size, rows, self.config.image_token_id, folder)
+        return SplitProcessor(self.config.image_token_id, tower.image_size, rows, folder)
 
 
 def build(config: SmolVLMConfig, init: Init) -> CausalLM:

@@ -63,11 +63,6 @@ def _last_states(delta: Delta, end: int) -> np.ndarray:
     return np.stack([states[position] for position in held[::-1]]).astype(jnp.bfloat16)
 
 
-def target_of(llm: LLM) -> CausalLM:
-    """The engine's model, whose weights may be packed."""
-    return llm.engine.model
-
-
 def tables(target: CausalLM, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """These rows of the embedding and of the head, in whatever form the model holds them."""
     embedded = jax.jit(lambda model, ids: model.embed(ids))(target, ids)

@@ -57,7 +57,7 @@ class Run:
             llm = open_llm()
             plan = self.plan
             verifier = {key: self.target[key] for key in ("name_or_path", "architectures")}
-            model = recording.target_of(llm)
+            model = llm.engine.model
             values = draft_config(model, verifier, plan.draft_vocab_size, plan.intermediate_size)
             config = read_config(values, model, "The draft")
             tests = [self._job(llm, n, each, "held-out prompt") for n, each in enumerate(held_out)]
