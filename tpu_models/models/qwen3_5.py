@@ -9,11 +9,10 @@ from tpu_models.layers import CausalLM, Init, OffsetRMSNorm
 from tpu_models.layers.delta import GatedDeltaNet
 from tpu_models.layers.rope import rope_settings
 from tpu_models.models.architecture import Architecture, Rules
-from tpu_models.models.qwen2_5_vl.text import PREFIXES, ThreeAxisAttention
+from tpu_models.models.qwen2_5_vl.text import NO_TOWER, PREFIXES, ThreeAxisAttention
 from tpu_models.models.qwen3_next import RULES, GatedAttention, Qwen3NextConfig, blocks, prediction
 from tpu_models.models.qwen3_vl.text import Qwen3VL, interleaved_axes
 from tpu_models.models.qwen3_vl.vision import Tower, TowerConfig, tower_rules
-from weight_mapping import Ignore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +37,9 @@ class Qwen35Config(Qwen3NextConfig):
         cls.require(len(config.mrope_section) == 3, "`mrope_section` must have three numbers")
         if (tower := section(values, "vision_config")) is None:
             return config
-        vision = TowerConfig.read({**tower, "deepstack_visual_indexes": ()})
-        cls.require(
-            vision.out_hidden_size == config.hidden_size, "`out_hidden_size` must equal `hidden_size`"
+        return replace(
+            config, vision=TowerConfig.read({**tower, "deepstack_visual_indexes": ()}).feeding(config)
         )
-        return replace(config, vision=vision)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +65,7 @@ def build(config: Qwen35Config, init: Init) -> CausalLM:
 
 
 def rules(config: Qwen35Config) -> Rules:
-    unseen = (Ignore(r"(model\.)?visual\..*", why="the config has no `vision_config`"),)
-    return (*RULES, *(tower_rules(config.vision) if config.vision else unseen))
+    return (*RULES, *(tower_rules(config.vision) if config.vision else NO_TOWER))
 
 
 _NAMES = ("Qwen3_5{}ForConditionalGeneration", "Qwen3_5{}ForCausalLM")

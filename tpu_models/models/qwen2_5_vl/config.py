@@ -35,6 +35,13 @@ class PatchConfig:
         )
         return config
 
+    def feeding(self, decoder: DecoderConfig) -> Self:
+        """Itself, if its rows are as wide as the decoder's."""
+        decoder.require(
+            self.out_hidden_size == decoder.hidden_size, "`out_hidden_size` must equal `hidden_size`"
+        )
+        return self
+
     @property
     def patch_width(self) -> int:
         return self.in_channels * self.temporal_patch_size * self.patch_size**2

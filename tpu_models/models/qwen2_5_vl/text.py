@@ -50,11 +50,7 @@ class Qwen2VLConfig(Qwen2Config):
         )
         if (tower := section(values, "vision_config")) is None:
             return config
-        vision = TowerConfig.read(tower)
-        cls.require(
-            vision.out_hidden_size == config.hidden_size, "`out_hidden_size` must equal `hidden_size`"
-        )
-        return replace(config, vision=vision)
+        return replace(config, vision=TowerConfig.read(tower).feeding(config))
 
     @property
     def rotary_axes(self) -> tuple[int, ...]:
@@ -180,9 +176,11 @@ def build(config: Qwen2VLConfig, init: Init) -> CausalLM:
     return Qwen2VL(config, init, layers, Tower(config.vision, init))
 
 
+NO_TOWER = (Ignore(r"(model\.)?visual\..*", why="the config has no `vision_config`"),)
+
+
 def rules(config: Qwen2VLConfig) -> Rules:
-    unseen = (Ignore(r"(model\.)?visual\..*", why="the config has no `vision_config`"),)
-    return (*DECODER, *ATTENTION, *GATED_MLP, *(tower_rules(config.vision) if config.vision else unseen))
+    return (*DECODER, *ATTENTION, *GATED_MLP, *(tower_rules(config.vision) if config.vision else NO_TOWER))
 
 
 PREFIXES = (

@@ -17,10 +17,10 @@ from tpu_models.models.architecture import (
     Architecture,
     Rules,
 )
-from tpu_models.models.qwen2_5_vl.text import PREFIXES, Qwen2VL, ThreeAxisAttention
+from tpu_models.models.qwen2_5_vl.text import NO_TOWER, PREFIXES, Qwen2VL, ThreeAxisAttention
 from tpu_models.models.qwen3_moe import Qwen3Moe, Qwen3MoeConfig
 from tpu_models.models.qwen3_vl.vision import Tower, TowerConfig, tower_rules
-from weight_mapping import Ignore, Rule
+from weight_mapping import Rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +48,7 @@ class Qwen3VLConfig(Qwen3MoeConfig):
         cls.require(len(config.mrope_section) == 3, "`mrope_section` must have three numbers")
         if (tower := section(values, "vision_config")) is None:
             return config
-        vision = TowerConfig.read(tower)
-        cls.require(
-            vision.out_hidden_size == config.hidden_size, "`out_hidden_size` must equal `hidden_size`"
-        )
-        return replace(config, vision=vision)
+        return replace(config, vision=TowerConfig.read(tower).feeding(config))
 
     @property
     def rotary_axes(self) -> tuple[int, ...]:
@@ -111,9 +107,8 @@ _PUBLISHED_EXPERTS = (
 
 
 def rules(config: Qwen3VLConfig) -> Rules:
-    unseen = (Ignore(r"(model\.)?visual\..*", why="the config has no `vision_config`"),)
     experts = (*EXPERTS[1:], *_PUBLISHED_EXPERTS, EXPERTS[0], Rule("{L}.mlp.gate.weight"))
-    tower = tower_rules(config.vision) if config.vision else unseen
+    tower = tower_rules(config.vision) if config.vision else NO_TOWER
     return (*DECODER, *ATTENTION, *QK_NORM, *GATED_MLP, *experts, *tower)
 
 
