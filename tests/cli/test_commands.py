@@ -63,6 +63,21 @@ def test_generate_answers_a_file_in_order(run, tmp_path):
     assert (status, texts) == (0, [answer("user:a;assistant:"), answer("x:b;assistant:"), answer("c")])
 
 
+def test_generate_ends_a_turn_where_the_template_does(run, tmp_path):
+    """The configs and the tokenizer name another end token, as after tuning a base model for chat."""
+    model = copy.deepcopy(text_reference())
+    prompt = [[*b"a", BOS]]
+    head = model.lm_head.weight.data
+    head[BOS] = 2 * head[reference_logits(model, prompt)[0, -1].argmax()]
+    assert reference_logits(model, prompt)[0, -1].argmax() == BOS
+    model.save_pretrained(folder := copy_of(text_checkpoint(), tmp_path))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<s>{% endfor %}")
+    (tmp_path / "in.txt").write_text("a")
+    arguments = ["generate", "--prompts", tmp_path / "in.txt", *flags(), "--model", folder]
+    assert json.loads(run(*arguments)[1])["token_ids"] == [BOS]
+    assert len(json.loads(run(*arguments, "--ignore-eos")[1])["token_ids"]) == 4
+
+
 def test_chat_remembers_until_reset_and_survives_a_long_line(run):
     status, out, err = run("chat", *flags(), stdin=f"a\n{'x' * 99}\nb\n/reset\na\n")
     first = answer("user:a;assistant:")

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tpu_models as tm
-from tests.families import log_softmax, reference, reference_logits
+from tests.families import FAMILIES, log_softmax, make_reference, reference, reference_logits
 from tests.quantization.checkpoints import TEXT, with_tokenizer
 from tpu_models.cli import app
 
@@ -45,6 +45,15 @@ def test_figures_equal_those_of_transformers(folder, flags):
     assert json.loads(run(folder, "--against", folder / "other", "--json", *flags)) == pytest.approx(
         expected, rel=1e-4
     )
+
+
+@pytest.mark.slow
+def test_the_dense_pass_takes_overrides(folder):
+    kind, settings = FAMILIES["qwen3"]
+    scores = log_softmax(reference_logits(make_reference(kind, settings | {"rms_norm_eps": 0.1}), WINDOWS))
+    loss = -np.take_along_axis(scores[:, :-1], WINDOWS[:, 1:, None], -1).mean()
+    found = json.loads(run(folder, "--dense", "--json", "--hf-overrides", '{"rms_norm_eps": 0.1}'))
+    assert found["perplexity"] == pytest.approx(np.exp(loss), rel=1e-4)
 
 
 @pytest.mark.slow

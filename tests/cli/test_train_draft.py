@@ -152,3 +152,11 @@ def test_answers_are_not_reused_after_a_recipe_or_its_text_has_changed(files, tm
         text.write_text(words)
         train(files, tmp_path / "draft", "--quantization", recipe, "--calibration", text)
     assert targets[0] == targets[1] and len(set(targets)) == 3
+
+
+def test_answers_are_not_reused_for_other_overrides(files, tmp_path, monkeypatch):
+    targets = []
+    monkeypatch.setattr(run.Run, "__call__", lambda self, *_: targets.append(folder.digest(self.target)))
+    for overrides in ('{"rms_norm_eps": 0.1}', '{"rms_norm_eps":0.1}', '{"rms_norm_eps": 0.2}'):
+        train(files, tmp_path / "draft", "--hf-overrides", overrides)
+    assert targets[0] == targets[1] != targets[2]

@@ -54,17 +54,20 @@ def generate(
         print("This model has no chat template, so it continues the prompt as it is.", file=sys.stderr)
         raw = True
 
-    def prepared(each: Any) -> Any:
+    params = sampling.params(llm)
+
+    def prepared(each: Any) -> tuple[Any, Any]:
         if isinstance(each, str) and raw:
-            return {"prompt": each, "multi_modal_data": {"image": image, "video": video}}
+            return {"prompt": each, "multi_modal_data": {"image": image, "video": video}}, params
         if isinstance(each, str):
             each = [*opening(system), user_message(each, image, video)]
-        return llm.frontend.render(each) if isinstance(each, list) else each
+        return llm.frontend.render_turn(each, params) if isinstance(each, list) else (each, params)
 
     if prompts is None:
-        show(llm.stream(prepared(given[0]), sampling.params(llm), lora=lora))
+        show(llm.stream(*prepared(given[0]), lora=lora))
         return
-    results = llm.generate([prepared(each) for each in given], sampling.params(llm), lora=lora, use_tqdm=True)
+    rendered, each_params = zip(*map(prepared, given), strict=True)
+    results = llm.generate(rendered, each_params, lora=lora, use_tqdm=True)
     for each, result in zip(given, results, strict=True):
         (output,) = result.outputs
         record = each if isinstance(each, dict) else {"prompt" if isinstance(each, str) else "messages": each}

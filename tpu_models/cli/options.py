@@ -118,9 +118,11 @@ class SamplingFlags:
         )
 
 
-def parse_mesh(text: str | None) -> dict[str, int] | None:
+def parse_mesh(text: str | None, tensor_parallel_size: int | None = None) -> dict[str, int] | None:
     if text is None:
-        return None
+        return None if tensor_parallel_size is None else {"model": tensor_parallel_size}
+    if tensor_parallel_size is not None:
+        raise ConfigError("Give --mesh or --tensor-parallel-size, not both.")
     try:
         return {name.strip(): int(size) for name, size in (part.split("=") for part in text.split(","))}
     except ValueError:

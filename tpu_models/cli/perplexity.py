@@ -15,7 +15,15 @@ if TYPE_CHECKING:
     from tpu_models.evaluation.perplexity import Scorer
 
 _WINDOW = 512
-_LOADING = ("dtype", "quantization", "calibration", "weights", "revision", "language_model_only")
+_LOADING = {
+    "dtype",
+    "quantization",
+    "calibration",
+    "weights",
+    "revision",
+    "language_model_only",
+    "hf_overrides",
+}
 _SHARED = ("mesh", "tensor_parallel_size", "max_model_len", "backend", "language_model_only")
 """The flags that also apply to the model after `--against`."""
 
@@ -50,8 +58,7 @@ def perplexity(
         raise ConfigError("--against-dtype needs --against.")
     if dense and (engine.kv_cache_dtype, engine.backend) != ("auto", "auto"):
         raise ConfigError("--dense runs no engine, so it cannot take --kv-cache-dtype or --backend.")
-    if engine.mesh is not None and engine.tensor_parallel_size is not None:
-        raise ConfigError("Give --mesh or --tensor-parallel-size, not both.")
+    parse_mesh(engine.mesh, engine.tensor_parallel_size)  # Refused before anything is read.
     logging.getLogger("tpu_models").setLevel(logging.INFO)  # Shows a recipe's report.
     content = corpus.read_corpus(text)
     revision = None if engine.tokenizer else engine.revision
@@ -92,6 +99,6 @@ def _open(source: str, flags: EngineFlags, dense: bool) -> tuple["Scorer", int]:
     if not dense:
         llm = flags.open(source, max_num_seqs=flags.max_num_seqs or 1)
         return partial(log_probs, llm), llm.max_model_len
-    mesh = {"model": flags.tensor_parallel_size} if flags.tensor_parallel_size else parse_mesh(flags.mesh)
-    model = load(source, mesh=mesh, **{name: getattr(flags, name) for name in _LOADING})
+    loading = {name: value for name, value in flags.arguments().items() if name in _LOADING}
+    model = load(source, mesh=parse_mesh(flags.mesh, flags.tensor_parallel_size), **loading)
     return dense_scorer(model), flags.max_model_len or context_of(model.config)

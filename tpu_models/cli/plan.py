@@ -45,8 +45,6 @@ def plan(
     from tpu_models.engine.settings import Settings
     from tpu_models.planning import planner
 
-    if mesh is not None and tensor_parallel_size is not None:
-        raise ConfigError("Give --mesh or --tensor-parallel-size, not both.")
     if dump_hlo is not None and (dump_hlo.is_dir() or not dump_hlo.parent.is_dir()):
         raise ConfigError(f"--dump-hlo takes a file in a folder that exists, not {dump_hlo}.")
     settings = Settings.of(
@@ -60,7 +58,7 @@ def plan(
         source,
         tpu,
         settings,
-        mesh=parse_mesh(mesh) if tensor_parallel_size is None else {"model": tensor_parallel_size},
+        mesh=parse_mesh(mesh, tensor_parallel_size),
         backend=backend,
         lower=lower,
         compile=list(planner.PROGRAMS) if compile or (dump_hlo is not None and not lower) else [],

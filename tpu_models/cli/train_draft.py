@@ -100,4 +100,6 @@ def _identity(source: str, engine: EngineFlags) -> dict[str, Any]:
         identity["calibration"] = hashlib.sha256(read_corpus(engine.calibration).encode()).hexdigest()
     if engine.kv_cache_dtype != "auto":
         identity["kv_cache_dtype"] = engine.kv_cache_dtype
+    if engine.hf_overrides is not None:
+        identity["hf_overrides"] = engine.arguments()["hf_overrides"]
     return identity

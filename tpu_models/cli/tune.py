@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from tpu_models.cli.options import Source, parse_mesh
-from weight_mapping.errors import ConfigError
 
 
 def tune(
@@ -25,15 +24,13 @@ def tune(
     from tpu_models.engine.settings import Settings
     from tpu_models.planning.tuning import tune as timings
 
-    if mesh is not None and tensor_parallel_size is not None:
-        raise ConfigError("Give --mesh or --tensor-parallel-size, not both.")
     settings = Settings.of(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         block_size=block_size,
         kv_cache_dtype=kv_cache_dtype,
     )
-    sizes = parse_mesh(mesh) if tensor_parallel_size is None else {"model": tensor_parallel_size}
+    sizes = parse_mesh(mesh, tensor_parallel_size)
     loading = {"dtype": dtype, "quantization": quantization, "revision": revision}
     timed = False
     for timing in timings(source, settings, sizes, context, **loading):

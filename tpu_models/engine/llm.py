@@ -65,7 +65,7 @@ class LLM:
         logprobs_mode: `raw_logprobs` are the model's own. `processed_logprobs` are those that tokens are
             sampled with, after penalties, grammars, the temperature and truncation.
         taps: The blocks, such as `layers.10`, whose outputs requests may `steer` or `capture`.
-        backend: `cpu` for the native kernels, `xla` for plain XLA, or `auto`.
+        backend: `auto` for the platform's own kernels, or `xla` for plain XLA.
         seed: Makes the requests that have no seed of their own repeatable.
     """
 

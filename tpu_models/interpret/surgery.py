@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from tpu_models import sharding
 from tpu_models.checkpoints.variables import modules
 from tpu_models.engine.requests.params import check_number
-from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.decoder import require_model
 from tpu_models.layers.linear import Embedding
 from tpu_models.layers.masked import Cache
 from weight_mapping.errors import ConfigError
@@ -18,7 +18,7 @@ from weight_mapping.errors import ConfigError
 
 def resize_token_embeddings(model: Any, size: int) -> None:
     """Give the embedding and the head `size` rows, in place. A new row is the mean of the old ones."""
-    _require_model(model)
+    require_model(model)
     check_number("size", size, Integral, 1, 2**24)
     tables = [table for table in (model.embed_tokens, model.lm_head) if table is not None]
     others = [path for path, x in modules(model).items() if isinstance(x, Embedding) and x not in tables]
@@ -42,15 +42,10 @@ def resize_token_embeddings(model: Any, size: int) -> None:
 
 def init_cache(model: Any, batch_size: int, max_length: int) -> Cache:
     """A pytree of fixed shape for `logits, cache = model(new_tokens, cache=cache)`, as under `lax.scan`."""
-    _require_model(model)
+    require_model(model)
     check_number("batch_size", batch_size, Integral, 1, 2**20)
     check_number("max_length", max_length, Integral, 1, 2**24)
     empty = Cache.empty(len(model.layers), batch_size, max_length)
     tokens = jnp.zeros((batch_size, 1), jnp.int32)
     _, used = jax.eval_shape(lambda model, cache: model(tokens, cache=cache, readout="hidden"), model, empty)
     return dataclasses.replace(empty, layers=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), used.layers))
-
-
-def _require_model(model: Any) -> None:
-    if not isinstance(model, CausalLM):
-        raise ConfigError(f"This takes a model that `load` returned, not a {type(model).__name__}.")

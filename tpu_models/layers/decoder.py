@@ -307,6 +307,11 @@ class CausalLM(nnx.Module):
         return jnp.asarray(tokens)
 
 
+def require_model(model: object) -> None:
+    if not isinstance(model, CausalLM):
+        raise ConfigError(f"This takes a model that `load` returned, not a {type(model).__name__}.")
+
+
 def _stand_ins(inputs_embeds: Any) -> np.ndarray:
     """Tokens of the right shape, for a call that has only embeddings."""
     if np.ndim(inputs_embeds) != 3:

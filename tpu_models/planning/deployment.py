@@ -20,7 +20,7 @@ from tpu_models.layers.decoder import CausalLM
 from tpu_models.planning.slices import Slice
 from weight_mapping.errors import ConfigError
 
-_MOST_WEIGHTS = 0.9
+_MAX_WEIGHT_SHARE = 0.9
 """Of a device's memory. Heavier weights leave too little for a step's temporaries."""
 _SHORTEST = 2048
 """Unless told a length, a cache that cannot hold one sequence of this many tokens is of no use."""
@@ -51,7 +51,7 @@ class Deployment:
         return bytes_per_device(self.model, self.mesh.shape)
 
     def fits(self) -> bool:
-        if self.weight_bytes > _MOST_WEIGHTS * self.slice.chip.memory:
+        if self.weight_bytes > _MAX_WEIGHT_SHARE * self.slice.chip.memory:
             return False
         length = self.settings.max_model_len or min(_SHORTEST, context_of(self.model.config))
         try:

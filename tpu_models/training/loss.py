@@ -14,7 +14,7 @@ import numpy as np
 
 from tpu_models.interpret.capture import intervene
 from tpu_models.layers.arrays import concrete
-from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.decoder import CausalLM, require_model
 from tpu_models.layers.passes import DensePass
 from tpu_models.training import chunked
 from weight_mapping.errors import ConfigError, InputError
@@ -76,8 +76,7 @@ def log_probs(
 def _score(
     model: Any, input_ids: Any, labels: Any, temperature: float, inputs: dict[str, Any]
 ) -> tuple[jax.Array, jax.Array]:
-    if not isinstance(model, CausalLM):
-        raise ConfigError(f"This takes a model that `load` returned, not a {type(model).__name__}.")
+    require_model(model)
     if input_ids is None and labels is None:
         raise InputError("Give the tokens, or `labels` beside `inputs_embeds`.")
     if model.task != "generate" or inputs.get("cache") is not None:

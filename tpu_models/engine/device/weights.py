@@ -14,7 +14,7 @@ from tpu_models import sharding
 from tpu_models.checkpoints.checkpoint import Opened
 from tpu_models.checkpoints.to_device import fill, to_device
 from tpu_models.kernels.base import Backend, Packed, notice
-from tpu_models.layers.decoder import CausalLM
+from tpu_models.layers.decoder import CausalLM, require_model
 from tpu_models.layers.linear import Embedding, GroupedLinear, Linear, Matrix
 from tpu_models.layers.params import axes_of
 from weight_mapping.errors import ConfigError
@@ -50,8 +50,7 @@ def snapshot(model: CausalLM, backend: Backend, mesh: Mesh | None) -> CausalLM:
 
 def check_successor(old: CausalLM, new: Any) -> None:
     """The pages, the tokenizer and the image processor stay, so only the weights may differ."""
-    if not isinstance(new, CausalLM):
-        raise ConfigError(f"This takes a model that `load` returned, not a {type(new).__name__}.")
+    require_model(new)
     before, after = (vars(model.config) | {"towers": _towers(model)} for model in (old, new))
     if changed := [name for name in before | after if before.get(name) != after.get(name)]:
         raise ConfigError(

@@ -133,6 +133,12 @@ class Frontend:
         """A conversation as a prompt."""
         return self.chat.open(conversation, **options)[0]
 
+    def render_turn(self, conversation: Any, params: SamplingParams) -> tuple[dict[str, Any], SamplingParams]:
+        """A conversation as a prompt, with parameters that end its completion where a chat's answer ends."""
+        prompt, reply = self.chat.open(conversation)
+        ends = () if params.ignore_eos else reply.end_tokens
+        return prompt, replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *ends])
+
     def adapters(self, lora: Loras, count: int) -> list[Adapter | None]:
         """One for each of `count` prompts. They are read in each call, so one saved again is never stale."""
         sources: Any = lora if isinstance(lora, list | tuple) else [lora] * count

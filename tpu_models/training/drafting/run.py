@@ -89,23 +89,23 @@ class Run:
     def _job(self, llm: LLM, number: int, prompt: Any, kind: str) -> tuple[Example, Any, SamplingParams]:
         """A prompt's file, its tokens and how to answer it. Held-out answers are greedy."""
         held_out = kind != "prompt"
-        try:
-            if isinstance(prompt, str) and llm.get_tokenizer().chat_template:
-                prompt = [{"role": "user", "content": prompt}]
-            if isinstance(prompt, list):
-                prompt = llm.frontend.render(prompt, add_generation_prompt=True)
-            submission = llm.frontend.prepare(prompt)
-            if submission.attachments:
-                raise InputError("Drafts train on text alone.")
-        except InputError as error:
-            raise InputError(f"{kind.capitalize()} {number + 1}: {error}") from None
         # A prefix that the cache has is neither computed nor learnt from. Scoring a prompt bypasses the
         # cache, so that the draft does meet the system message, and is always measured with it.
         whole = held_out or number % 4 == 0
         temperature = 0.0 if held_out else self.plan.temperature
         settings = {"max_tokens": self.plan.max_tokens, "temperature": temperature}
-        example = self.folder.example(self.target, submission.tokens, settings, whole)
         params = SamplingParams(**settings, seed=number, prompt_logprobs=0 if whole else None)  # type: ignore[arg-type]
+        try:
+            if isinstance(prompt, str) and llm.get_tokenizer().chat_template:
+                prompt = [{"role": "user", "content": prompt}]
+            if isinstance(prompt, list):
+                prompt, params = llm.frontend.render_turn(prompt, params)
+            submission = llm.frontend.prepare(prompt)
+            if submission.attachments:
+                raise InputError("Drafts train on text alone.")
+        except InputError as error:
+            raise InputError(f"{kind.capitalize()} {number + 1}: {error}") from None
+        example = self.folder.example(self.target, submission.tokens, settings, whole)
         return example, {"prompt_token_ids": submission.tokens}, params
 
     def _record(self, llm: LLM, config: Eagle3Config, jobs: Sequence[tuple[Example, Any, Any]]) -> None:
