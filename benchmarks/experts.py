@@ -80,9 +80,10 @@ def transformers_speed(config: dict[str, Any]) -> Callable[[], float]:
 
 def block_seconds(folder: Path) -> Callable[[], float]:
     """A fresh token each time, so that its experts are not in the CPU's cache."""
-    block = load_for_serving(open_model(folder, weights="random"), CpuBackend(), None).layers[0].mlp
+    backend = CpuBackend()
+    block = load_for_serving(open_model(folder, weights="random"), backend, None).layers[0].mlp
     tokens = np.random.default_rng(0).normal(size=(64, 1, WIDTH)).astype(np.float32)
-    run = jax.jit(lambda block, x: block(x))
+    run = jax.jit(backend.fuse)
     return lambda: seconds(lambda: [run(block, token) for token in tokens]) / len(tokens)
 
 

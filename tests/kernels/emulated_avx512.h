@@ -9,7 +9,7 @@
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
-#include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/permutexvar.h>
 
 #include <cstring>
 
@@ -19,7 +19,7 @@
 #define _mm512_dpbf16_ps simde_mm512_dpbf16_ps
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
-#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
+#define _mm512_permutexvar_epi8 simde_mm512_permutexvar_epi8
 
 // Older versions of SIMDe lack the widening conversions. Each is that of AVX2 on both halves.
 #define ON_HALVES(Result, convert, input)                                                 \

@@ -1,5 +1,6 @@
 """The `tpu-models` command. Each command imports what is heavy only when it runs."""
 
+import gc
 import importlib
 import logging
 import os
@@ -87,6 +88,7 @@ def _about(
 
 
 def main() -> None:
+    gc.set_threshold(10_000)  # At the default, looking for garbage slows the imports.
     logging.getLogger("tpu_models").addHandler(logging.StreamHandler())
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:

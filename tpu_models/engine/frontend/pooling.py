@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from scipy import special
 
 from tpu_models.engine.frontend.pooler_config import PoolerConfig
 from tpu_models.engine.frontend.prompts import is_conversation
@@ -100,6 +99,8 @@ class Pooler:
         independent = (
             len(logits) == 1 or self._model_config.get("problem_type") == "multi_label_classification"
         )
+        from scipy import special  # Slow to import.
+
         probs = special.expit(logits) if independent else special.softmax(logits)
         best = int(np.argmax(logits))
         label = (self._model_config.get("id2label") or {}).get(str(best), f"LABEL_{best}")

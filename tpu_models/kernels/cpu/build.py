@@ -20,7 +20,7 @@ LIBRARY = Path(__file__).with_name("libkernels.so")
 # Without contraction a sum rounds alike in every tile shape.
 _FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-DNDEBUG", "-w"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni", "bf16"))]
+_AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vbmi", "vnni", "bf16"))]
 _AMX = [*_AVX512, "-mamx-tile", "-mamx-int8", "-mamx-bf16"]
 _LEVELS = {
     "x86_64": {"avx2": [_AVX2], "avx512": [_AMX, _AVX512]},

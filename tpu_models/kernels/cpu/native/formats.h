@@ -75,7 +75,7 @@ struct Fp4 : Int4 {
   static constexpr uint8_t kTable[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
   static INLINE Words get(const uint8_t* line, int half, int step) {
-    return lookup(kTable, Int4::get(line, half, step));
+    return lookup(kTable, F32::get(line, half, 0) >> 4 * step);
   }
 };
 

@@ -60,14 +60,25 @@ bool may_use_tiles() {
 
 Isa best() {
   enum { kFma = 12, kOsxsave = 27, kAvx = 28, kF16c = 29, kHasAvx2 = 5, kXmm = 1, kYmm = 2 };
-  enum { kF = 16, kDq = 17, kBw = 30, kVl = 31, kVnni = 11, kBf16 = 5, kMasks = 5, kZmm = 6, kUpperZmm = 7 };
+  enum {
+    kF = 16,
+    kDq = 17,
+    kBw = 30,
+    kVl = 31,
+    kVbmi = 1,
+    kVnni = 11,
+    kBf16 = 5,
+    kMasks = 5,
+    kZmm = 6,
+    kUpperZmm = 7
+  };
   enum { kTileBf16 = 22, kTiles = 24, kTileInt8 = 25 };
   const Leaf features(7, 0);
   if (!all(Leaf(1, 0).c, {kFma, kOsxsave, kAvx, kF16c}) || !all(features.b, {kHasAvx2}) ||
       !all(saved_state(), {kXmm, kYmm})) {
     return kPortable;
   }
-  if (!all(features.b, {kF, kDq, kBw, kVl}) || !all(features.c, {kVnni}) ||
+  if (!all(features.b, {kF, kDq, kBw, kVl}) || !all(features.c, {kVbmi, kVnni}) ||
       !all(saved_state(), {kMasks, kZmm, kUpperZmm})) {
     return kAvx2;
   }

@@ -22,7 +22,8 @@ INLINE Floats load_bf16(const void* from) {
 INLINE Floats from_f16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 
 INLINE Words lookup(const uint8_t* table, Words indices) {
-  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)),
+                                    (__m256i)(indices & 0x0F0F0F0F));
 }
 
 // Keeps the compiler from regrouping a chain of sums into a tree, which spills registers.

@@ -1,4 +1,4 @@
-// AVX-512 with BW, DQ, VL and VNNI. `dot_bf16` also needs BF16.
+// AVX-512 with BW, DQ, VL, VBMI and VNNI. `dot_bf16` also needs BF16.
 #pragma once
 
 #ifndef EMULATED_INTRINSICS
@@ -21,7 +21,7 @@ INLINE Floats load_bf16(const void* from) {
 INLINE Floats from_f16(Halves halves) { return _mm512_cvtph_ps((__m256i)halves); }
 
 INLINE Words lookup(const uint8_t* table, Words indices) {
-  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
+  return (Words)_mm512_permutexvar_epi8((__m512i)indices, _mm512_broadcast_i32x4(load<__m128i>(table)));
 }
 
 INLINE Floats dot_bf16(Floats sum, Words w, Words x) {

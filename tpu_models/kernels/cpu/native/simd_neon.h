@@ -31,7 +31,7 @@ INLINE Floats load_bf16(const void* from) { return as<Floats>(vshll_n_u16(load<u
 INLINE Floats from_f16(Halves halves) { return vcvt_f32_f16(as<float16x4_t>(halves)); }
 
 INLINE Words lookup(const uint8_t* table, Words indices) {
-  return as<Words>(vqtbl1q_u8(vld1q_u8(table), as<uint8x16_t>(indices)));
+  return as<Words>(vqtbl1q_u8(vld1q_u8(table), as<uint8x16_t>(indices & 0x0F0F0F0F)));
 }
 
 INLINE Ints dot_bytes(Ints sum, Words w, Broadcast x) {

@@ -26,10 +26,10 @@ INLINE Floats from_f16(Halves halves) {
   return as<Floats>(as<Words>(magnitude < 0x400 ? tiny : normal) | as<Words>(bits & 0x8000) << 16);
 }
 
-// Replaces each byte, which is below 16, with that entry of the table.
+// Replaces each byte with the entry of the table that its low four bits name.
 INLINE Words lookup(const uint8_t* table, Words indices) {
   auto bytes = as<Vector<uint8_t, kBytes>>(indices);
-  for (int i = 0; i < kBytes; ++i) bytes[i] = table[bytes[i]];
+  for (int i = 0; i < kBytes; ++i) bytes[i] = table[bytes[i] & 15];
   return as<Words>(bytes);
 }
 
