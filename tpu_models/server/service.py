@@ -18,8 +18,9 @@ from tpu_models.server.lockstep import Adapters
 from tpu_models.server.media import read_messages
 from tpu_models.server.openai import bodies, prompts
 from tpu_models.server.options import Options
+from tpu_models.server.parsing import Body
 
-B = TypeVar("B", bound=bodies.Body)
+B = TypeVar("B", bound=Body)
 Route = tuple[str, str, Callable[[Request], Awaitable[Response]]]
 """A method, a path and what answers them."""
 _SMALL_BODY = 2**16
@@ -52,7 +53,7 @@ class Service:
             messages = await read_messages(chat.messages, self.options)
             return await asyncio.to_thread(prompts.for_chat, self.frontend, chat, messages)
 
-    def start(self, request: Request, body: bodies.Body, submissions: list[Submission]) -> Job:
+    def start(self, request: Request, body: Body, submissions: list[Submission]) -> Job:
         if adapter := self.adapters.get(body.model):
             submissions = [replace(submission, adapter=adapter) for submission in submissions]
         job = Job(submissions, streams=getattr(body, "stream", False), arrived=request.scope["arrived"])

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tpu_models.server.openai import bodies
-from tpu_models.server.openai.bodies import MAX_ITEMS, Fields, History, Listed, Object, Several, Stop, Text
+from tpu_models.server.openai.bodies import Stop, Text
+from tpu_models.server.parsing import MAX_ITEMS, Fields, History, Listed, Object, Several, only_tools
 
 
 class Base64(History):
@@ -52,7 +53,7 @@ class Message(History):
 
 
 class Tool(Fields):
-    type: Annotated[Literal["custom"], bodies.only_tools("custom")] = "custom"
+    type: Annotated[Literal["custom"], only_tools("custom")] = "custom"
     name: str
     description: str = ""
     input_schema: Object

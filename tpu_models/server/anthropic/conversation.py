@@ -9,7 +9,8 @@ from tpu_models.server.anthropic import bodies
 from tpu_models.server.encoding import to_json
 from tpu_models.server.errors import ApiError
 from tpu_models.server.openai import prompts
-from tpu_models.server.openai.bodies import Chat, Object, Text
+from tpu_models.server.openai.bodies import Chat, Text
+from tpu_models.server.parsing import Object
 
 _BLOCKS = {
     "user": ("text", "image", "tool_result"),

@@ -17,14 +17,14 @@ from tpu_models.server.encoding import in_chunks, json_pieces
 from tpu_models.server.errors import ApiError
 from tpu_models.server.media import read_messages
 from tpu_models.server.openai import bodies, prompts
-from tpu_models.server.openai.bodies import Object, Several
+from tpu_models.server.parsing import Body, Object, Several
 from tpu_models.server.service import Route, Service
 
 MAX_INPUTS = 2048
 """As OpenAI has it, since its clients cut their batches to that."""
 
 
-class Pooled(bodies.Body):
+class Pooled(Body):
     input: str | Several[int] | Several[str] | Several[Several[int]] | None = None
     messages: bodies.Messages | None = None
     truncate_prompt_tokens: int | None = None

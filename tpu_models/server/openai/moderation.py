@@ -5,7 +5,8 @@ from typing import Any
 from tpu_models.engine.frontend.moderation import Moderation
 from tpu_models.server.errors import ApiError
 from tpu_models.server.openai import bodies
-from tpu_models.server.openai.bodies import MAX_SEQUENCES, Object
+from tpu_models.server.openai.bodies import MAX_SEQUENCES
+from tpu_models.server.parsing import Object
 
 # OpenAI's categories, each with the standard codes that count towards it.
 _CATEGORIES = {

@@ -11,7 +11,8 @@ from tpu_models.engine.requests.params import SamplingParams
 from tpu_models.engine.requests.submission import Submission
 from tpu_models.server.errors import ApiError
 from tpu_models.server.openai import bodies
-from tpu_models.server.openai.bodies import MAX_PROMPT_TOKENS, MAX_REPLY_ENTRIES, MAX_SEQUENCES, Object
+from tpu_models.server.openai.bodies import MAX_PROMPT_TOKENS, MAX_REPLY_ENTRIES, MAX_SEQUENCES
+from tpu_models.server.parsing import MAX_VALUES, Object
 
 _LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
@@ -105,7 +106,7 @@ def tokenize(frontend: Frontend, body: bodies.Tokenize, messages: list[Object]) 
 
 
 def detokenize(frontend: Frontend, body: bodies.Detokenize) -> Object:
-    tokens = body.tokens and checked_tokens(body.tokens, frontend.vocab_size, bodies.MAX_VALUES)
+    tokens = body.tokens and checked_tokens(body.tokens, frontend.vocab_size, MAX_VALUES)
     return {"prompt": frontend.tokenizer.decoder(False)(tokens)}
 
 

@@ -16,7 +16,7 @@ from tpu_models.server.encoding import event_stream, in_chunks, json_pieces, to_
 from tpu_models.server.errors import ApiError
 from tpu_models.server.jobs import Job
 from tpu_models.server.openai import bodies, logprobs
-from tpu_models.server.openai.bodies import Object
+from tpu_models.server.parsing import Object
 
 _SMALL = 2048
 """Tokens and log-probabilities that the event loop writes itself. More go to a thread, a chunk at a time, so

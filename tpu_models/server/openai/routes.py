@@ -17,8 +17,8 @@ from tpu_models.server.encoding import json_response
 from tpu_models.server.errors import ApiError
 from tpu_models.server.media import read_messages
 from tpu_models.server.openai import bodies, moderation, prompts
-from tpu_models.server.openai.bodies import Object
 from tpu_models.server.openai.replies import ChatReply, CompletionReply
+from tpu_models.server.parsing import Object
 from tpu_models.server.service import Route, Service
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from tpu_models.server.openai import bodies
-from tpu_models.server.openai.bodies import MAX_ITEMS, Fields, History, Listed, Object
+from tpu_models.server.parsing import MAX_ITEMS, Fields, History, Listed, Object, only_tools
 
 
 class Text(History):
@@ -69,7 +69,7 @@ Item = Annotated[
 
 
 class Tool(Fields):
-    type: Annotated[Literal["function"], bodies.only_tools("function")]
+    type: Annotated[Literal["function"], only_tools("function")]
     name: str
     description: str | None = None
     parameters: Object | None = None
@@ -79,7 +79,7 @@ class Tool(Fields):
 
 
 class Named(Fields):
-    type: Annotated[Literal["function"], bodies.only_tools("function")]
+    type: Annotated[Literal["function"], only_tools("function")]
     name: str
 
 

@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 
 from tpu_models.server.errors import ApiError
 from tpu_models.server.openai import bodies as chat
-from tpu_models.server.openai.bodies import Object
+from tpu_models.server.parsing import Object
 from tpu_models.server.responses import bodies
 from tpu_models.server.responses.store import Store
 

@@ -13,7 +13,7 @@ from tpu_models.server.blocks import Block, Blocks, Change
 from tpu_models.server.encoding import event_stream, json_response, named_event
 from tpu_models.server.errors import ApiError
 from tpu_models.server.jobs import Job
-from tpu_models.server.openai.bodies import Object
+from tpu_models.server.parsing import Object
 from tpu_models.server.responses import bodies
 from tpu_models.server.responses.store import Store
 

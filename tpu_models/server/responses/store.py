@@ -10,7 +10,7 @@ from cachetools import TTLCache
 
 from tpu_models.server.encoding import to_json
 from tpu_models.server.errors import ApiError
-from tpu_models.server.openai.bodies import Object
+from tpu_models.server.parsing import Object
 
 _OVERHEAD = 256
 """Bytes that Python takes for an entry or an item, beside its text."""
