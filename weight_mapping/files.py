@@ -1,5 +1,6 @@
 """Paths, which may be in a bucket, and the small JSON files of a checkpoint."""
 
+import fcntl
 import json
 import os
 from pathlib import Path
@@ -47,6 +48,17 @@ def stamp(path: Path) -> tuple[Any, ...]:
     if isinstance(status, os.stat_result):
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
     return tuple(status)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Hold a file or a folder until the descriptor is closed. False if another process holds it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # Some network file systems have no locks.
+        pass
+    return True
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:

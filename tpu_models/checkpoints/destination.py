@@ -1,7 +1,6 @@
 """The folder that a checkpoint is written to, which passes for one only once it is whole."""
 
 import errno
-import fcntl
 import functools
 import os
 import shutil
@@ -14,7 +13,7 @@ from typing import Any
 from weight_mapping import folder, hub, parallel
 from weight_mapping.buckets import REQUESTS, BucketError
 from weight_mapping.errors import CheckpointError
-from weight_mapping.files import as_path, file_size, is_local, json_bytes, read_json, readable
+from weight_mapping.files import as_path, file_size, is_local, json_bytes, read_json, readable, try_lock
 
 _JOB = "job.json"
 _MOVING = "moving"
@@ -144,12 +143,8 @@ class Destination:
     def _lock(self, held: ExitStack) -> None:
         descriptor = os.open(self.path, os.O_RDONLY)
         held.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(f"Another process is writing to {self.path}.") from None
-        except OSError:  # Some network file systems have no locks.
-            pass
+        if not try_lock(descriptor):
+            raise CheckpointError(f"Another process is writing to {self.path}.")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

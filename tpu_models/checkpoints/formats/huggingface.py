@@ -30,14 +30,16 @@ from weight_mapping.planning import Link, Plan, plan, plan_export, prefixed
 from weight_mapping.rules import Relation
 from weight_mapping.tensor import Tensor
 
-_HEAD, _EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
 SPARE_BIAS = Ignore(r".*\.bias", why="quantizers write a bias of zeros where the layer has none")
 _log = logging.getLogger("tpu_models")
 
 
 def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: bool = True) -> Opened:
     """Map every tensor. No values are read, except to `compare` a tied head and spare biases."""
-    architecture, form = models.find(config), formats.find(config)
+    architecture = models.find(config)
+    form = formats.find(config)
     tensors, extras = form.decode(stored) if form else (dict(stored), {})
     stored_dtype = main_dtype(tensors.values(), declared_dtype(config))
     model = create(config, dtype, stored_dtype)
@@ -45,7 +47,8 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
     if getattr(model, "lm_head", None) is not None and _is_body_only(tensors):
         return read(heads.without_head(config), stored, dtype, compare=compare)
 
-    tied, head_only = {}, False
+    tied = {}
+    head_only = False
     if (
         getattr(model, "lm_head", False) is None
         and model.task == "generate"
@@ -89,7 +92,9 @@ def read(config: Config, stored: Mapping[str, Tensor], dtype: str, *, compare: b
 
 def export(opened: Opened) -> tuple[Config, dict[str, Tensor]]:
     """The config and the tensors that transformers loads. They are the source's, if nothing has changed."""
-    config, dialect, form = opened.config, opened.dialect, formats.find(opened.config)
+    config = opened.config
+    dialect = opened.dialect
+    form = formats.find(config)
     weights, keeps_format = quantize.exportable(opened.model, opened.weights, form is not None)
     tensors: dict[str, Any] = {}
     for link in plan_of(opened).links:
@@ -123,7 +128,9 @@ def left_out(opened: Opened) -> Mapping[str, Any]:
 
 def plan_of(opened: Opened) -> Plan:
     """How the model's parameters relate to the tensors of its dialect."""
-    config, model, dialect = opened.config, opened.model, opened.dialect
+    config = opened.config
+    model = opened.model
+    dialect = opened.dialect
     rules = models.find(config).rules_for(model.config)
     if formats.find(config):  # With no checkpoint to follow: quantized ones store each expert apart.
         rules = sorted(rules, key=lambda rule: not (isinstance(rule, Rule) and Relation(rule).stacked))

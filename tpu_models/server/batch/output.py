@@ -1,6 +1,5 @@
 """The file of answers, which a killed run leaves whole but for its last line."""
 
-import fcntl
 import io
 import os
 import shutil
@@ -13,7 +12,7 @@ from typing import Any, BinaryIO, Protocol
 
 from weight_mapping.buckets import BucketPath
 from weight_mapping.errors import InputError
-from weight_mapping.files import is_local
+from weight_mapping.files import is_local, try_lock
 
 _PART_SECONDS = 10
 _PART_BYTES = 8 << 20
@@ -61,13 +60,9 @@ class _File:
 
 def _locked(path: Path) -> BinaryIO:
     stream = path.open("ab")
-    try:
-        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    if not try_lock(stream.fileno()):
         stream.close()
-        raise InputError(f"Another run is writing to {path}.") from None
-    except OSError:  # Some network file systems have no locks.
-        pass
+        raise InputError(f"Another run is writing to {path}.")
     return stream
 
 

@@ -1,6 +1,5 @@
 """A run's output folder: Orbax checkpoints, TensorBoard's events, and at the top the result."""
 
-import fcntl
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,7 +12,7 @@ from tensorboardX import SummaryWriter
 
 from tpu_models.checkpoints.mirror import CONFIGS, KEPT, Mirror
 from weight_mapping.errors import CheckpointError, ConfigError, Error
-from weight_mapping.files import as_path, is_local
+from weight_mapping.files import as_path, is_local, try_lock
 
 VERSION = 1
 History = list[dict[str, Any]]
@@ -116,12 +115,8 @@ class RunFolder:
     def _lock(self, folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         self._held.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(f"Another run is using {self.path}.") from None
-        except OSError:  # Some network file systems have no locks.
-            pass
+        if not try_lock(descriptor):
+            raise CheckpointError(f"Another run is using {self.path}.")
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
