@@ -79,14 +79,14 @@ class MatrixUnit {
     const int64_t ahead_step = tile.ahead_step, code_bytes = tile.code_bytes;
     clear<0>(), clear<1>(), clear<2>(), clear<3>();
     for (int64_t chunks = tile.chunks; chunks; --chunks, x += rows, line += kChunkBytes) {
-      prefetch_next(ahead, ahead_step);
+      prefetch_next<kRowTiles == 1>(ahead, ahead_step);
       prefetch_results(tile, chunks - 8, rows);
       read<4>(x, sizeof *x);
       read<6>(line, kLineBytes), add<0, 4, 6>();
       read<7>(line + kBytes, kLineBytes), add<1, 4, 7>();
       if constexpr (kRowTiles == 2) read<5>(x + 16, sizeof *x), add<2, 5, 6>(), add<3, 5, 7>();
       if constexpr (kPanels == 2) {
-        prefetch_next(second_ahead, ahead_step);
+        prefetch_next<true>(second_ahead, ahead_step);
         read<6>(line + code_bytes, kLineBytes), add<2, 4, 6>();
         read<7>(line + code_bytes + kBytes, kLineBytes), add<3, 4, 7>();
       }

@@ -143,7 +143,7 @@ class Panels {
     // weights.
     const bool streams = tiles_.count == 1 && !unpacked_;
     tile.ahead_step = ceil_div(packed_bytes_ / tile.chunks, tiles_.count);
-    const int64_t distance = tiles_.method == Method::kMatrix       ? 4096
+    const int64_t distance = tiles_.method == Method::kMatrix       ? 2048
                              : panels_at_once<Dot>(tiles_.rows) > 1 ? 16 * kBytes
                                                                     : 1536;
     const uint8_t* next = matrix.codes + end_ * packed_bytes_;

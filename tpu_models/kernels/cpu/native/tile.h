@@ -18,8 +18,9 @@ struct Tile {
 };
 
 // What is needed only by the next task goes to the second cache, and leaves the first to this one.
+template <bool kSoon = false>
 INLINE void prefetch_next(const uint8_t*& ahead, int64_t bytes) {
-  for (const uint8_t* end = ahead + bytes; ahead < end; ahead += 64) __builtin_prefetch(ahead, 0, 2);
+  for (const uint8_t* end = ahead + bytes; ahead < end; ahead += 64) __builtin_prefetch(ahead, 0, 2 + kSoon);
 }
 
 // Writes the first `rows` of a tile's results, as far as the matrix has their columns.
