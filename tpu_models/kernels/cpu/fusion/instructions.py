@@ -46,7 +46,7 @@ def instructions_for(node: Node, operands: Sequence[View]) -> list[Instruction] 
     first = operands[0]
     match node.name:
         case "concatenate" | "stack":
-            return _joined(result, operands, node.params.get("dimension", node.params.get("axis")))
+            return _joined(result, operands, node.params["axis" if node.name == "stack" else "dimension"])
         case "reduce_sum" if tuple(node.params["axes"]) == (len(shape),):
             return _summed(result, first)
         case "neg":
