@@ -22,9 +22,12 @@ _FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=of
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vbmi", "vnni", "bf16"))]
 _AMX = [*_AVX512, "-mamx-tile", "-mamx-int8", "-mamx-bf16"]
+# GCC for Arm would move loads ahead until the sums no longer fit the registers.
+_NEON = ["-fno-schedule-insns", "-march=armv8.2-a+dotprod"]
+_I8MM = ["-fno-schedule-insns", "-march=armv8.2-a+dotprod+i8mm+bf16"]
 _LEVELS = {
     "x86_64": {"avx2": [_AVX2], "avx512": [_AMX, _AVX512]},
-    "aarch64": {"neon": [["-march=armv8.2-a+dotprod"]], "i8mm": [["-march=armv8.2-a+dotprod+i8mm+bf16"]]},
+    "aarch64": {"neon": [_NEON], "i8mm": [_I8MM]},
 }
 """By architecture, the choices of flags for each level. The first that the compiler knows is taken."""
 _VECTOR_BYTES = {"avx2": 32, "avx512": 64}

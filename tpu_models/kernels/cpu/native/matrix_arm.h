@@ -9,7 +9,7 @@ namespace kernels::LEVEL {
 template <class Dot>
 class MatrixUnit {
  public:
-  static constexpr int kRows = std::is_same_v<Dot, Bf16Dot> || std::is_same_v<Dot, ByteDot> ? 8 : 0;
+  static constexpr int kRows = std::is_same_v<Dot, Bf16Dot> ? 8 : std::is_same_v<Dot, ByteDot> ? 4 : 0;
   static constexpr int kFewestRows = 12;
   static constexpr bool kZipped = true;
 
