@@ -42,7 +42,7 @@ def output(command: list[str], text: str) -> str:
 
 
 def inner_loop(assembly: str) -> tuple[list[str], str]:
-    """The shortest loop that multiplies, and its instruction. An `fmla` beside other multiplies only scales."""
+    """The shortest loop that multiplies, and its instruction. Beside others, an `fmla` only scales."""
     lines = [line for line in assembly.splitlines() if not re.match(r"\s+\.|#", line)]
     name = next(name for name in PRODUCTS if name in assembly)
     loops = [
