@@ -53,6 +53,10 @@ def power_of_two(maximum: int) -> int:
     return 1 << max(maximum.bit_length() - 1, 0)
 
 
+def round_up(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
 def bounded(index: Index, shape: tuple[int, ...]) -> Index:
     """The same index, with a number for every start and stop."""
     spans = (span.indices(size) for span, size in zip(index, shape, strict=True))

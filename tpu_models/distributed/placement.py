@@ -40,8 +40,8 @@ class Placement:
         if self.resources is not None:
             return self.resources
         for kind in ("TPU", "GPU"):
-            if most := int(max(node.get(kind, 0) for node in nodes)):
-                sizes = (2**power for power in range(most.bit_length() - 1, -1, -1))
+            if largest := int(max(node.get(kind, 0) for node in nodes)):
+                sizes = (2**power for power in range(largest.bit_length() - 1, -1, -1))
                 fitting = (size for size in sizes if capacity(nodes, {kind: size}) >= self.replicas)
                 return {kind: self.devices or next(fitting, 1)}
         return {}

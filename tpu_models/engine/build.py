@@ -33,7 +33,8 @@ from tpu_models.engine.frontend.taps import Taps
 from tpu_models.engine.frontend.tokenizer import Tokenizer
 from tpu_models.engine.requests.params import check_number
 from tpu_models.engine.settings import Settings
-from tpu_models.kernels.select import choose_backend, keep_compilations, takes_a_mesh
+from tpu_models.kernels.records import keep_compilations
+from tpu_models.kernels.select import choose_backend, takes_a_mesh
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.sharding import make_mesh
 from weight_mapping import hub

@@ -1,12 +1,16 @@
-"""What is kept between runs about a machine's kernels. Losing a record costs the time to make it again."""
+"""What is kept between runs: compiled programs, and records of the kernels. All can be made again."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from tpu_models.kernels.base import notice
 
@@ -51,3 +55,19 @@ def forget(kind: str) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         for file in (folder() / kind).glob("*.json"):
             file.unlink()
+
+
+@functools.cache
+def keep_compilations() -> None:
+    """Turn on JAX's persistent cache, unless the user has configured it."""
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    try:
+        cache = folder() / "jax"
+        cache.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        notice(f"Compiled programs will not be kept ({error}). Set JAX_COMPILATION_CACHE_DIR to keep them.")
+        return
+    jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
+    compilation_cache.reset_cache()  # JAX decides at its first compilation whether there is a cache.

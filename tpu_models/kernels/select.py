@@ -1,13 +1,10 @@
-"""Choosing the kernels, once, and keeping compiled programs between runs."""
+"""Choosing the kernels."""
 
-import functools
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
-from tpu_models.kernels import records
 from tpu_models.kernels.base import Backend, notice
 from tpu_models.kernels.tpu import chips
 from tpu_models.kernels.xla import XlaBackend
@@ -23,10 +20,6 @@ def choose_backend(name: str, mesh: Mesh | None, *, exact: bool = False) -> Back
     """
     if name not in _NAMES:
         raise ConfigError(f"`backend` must be {', '.join(_NAMES[:-1])} or xla, not {name!r}.")
-    return _named(name, mesh, exact)
-
-
-def _named(name: str, mesh: Mesh | None, exact: bool) -> Backend:
     device = jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
     wanted = device.platform if name == "auto" else name
     if wanted not in ("cpu", "gpu", "tpu"):
@@ -67,19 +60,3 @@ def _native(device: Any, mesh: Mesh | None, exact: bool) -> Backend | str:
     if mesh is not None and mesh.size > 1:
         return "they serve one CPU device"
     return cpu.CpuBackend(exact=exact) if cpu.available() else str(cpu.why_unavailable())
-
-
-@functools.cache
-def keep_compilations() -> None:
-    """Turn on JAX's persistent cache, unless the user has configured it."""
-    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
-        return
-    try:
-        folder = records.folder() / "jax"
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError) as error:
-        notice(f"Compiled programs will not be kept ({error}). Set JAX_COMPILATION_CACHE_DIR to keep them.")
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
-    compilation_cache.reset_cache()  # JAX decides at its first compilation whether there is a cache.

@@ -1,6 +1,5 @@
 """Timing a function on a device, and the device's memory."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +9,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from weight_mapping.parallel import CORES
 
 T = TypeVar("T")
 
@@ -35,9 +36,8 @@ def device_bandwidth() -> float:
 
 def host_bandwidth() -> float:
     """The bytes a second at which a thread for each core reads 512 MiB."""
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    data = np.ones((threads, 2**27 // threads), np.int32)
-    with ThreadPoolExecutor(threads) as pool:
+    data = np.ones((CORES, 2**27 // CORES), np.int32)
+    with ThreadPoolExecutor(CORES) as pool:
         return data.nbytes / min(_times(lambda: list(pool.map(np.max, data))))
 
 

@@ -22,8 +22,9 @@ from tpu_models.kernels.columns import Columns
 from tpu_models.kernels.dense import MASKED, capped, einsum
 from tpu_models.kernels.grouped import tile_of
 from tpu_models.kernels.recurrent.scans import abstract_states, ragged_scan
-from tpu_models.kernels.tpu.chips import LANES, round_up
+from tpu_models.kernels.tpu.chips import LANES
 from tpu_models.kernels.tpu.table import Table
+from weight_mapping.arrays import round_up
 
 NO_SPARSE_KERNEL = "The indexer and sparse attention have no native kernel, and run on plain XLA."
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from tpu_models.kernels.tpu.chips import LANES, round_up
+from tpu_models.kernels.tpu.chips import LANES
+from weight_mapping.arrays import round_up
 
 _KERNELS = ("pallas_call", "mpmd_map")
 _COLLECTIVES = {

@@ -18,6 +18,7 @@ from tpu_models.kernels.policy import Policy
 from tpu_models.kernels.recurrent.delta import GatedDelta
 from tpu_models.kernels.recurrent.scans import abstract_states, ragged_scan
 from tpu_models.kernels.xla import NO_SPARSE_KERNEL, XlaBackend
+from weight_mapping.arrays import round_up
 from weight_mapping.errors import ConfigError
 
 T = TypeVar("T")
@@ -94,9 +95,9 @@ class CpuBackend(Backend):
             raise ConfigError(f"Pages cannot be {dtype!r}. Use one of {', '.join(_PAGE_BYTES)}.")
         stores = spec.stores
         width = _PAGE_BYTES[dtype]
-        numbers = stores.dim + (0 if isinstance(stores, Latent) else _round_up(stores.dim, _UNIT))
-        unit_bytes = _round_up(_UNIT * (numbers * width + (8 if width == 1 else 0)), 64)
-        shape = (count, stores.heads, _round_up(size, _UNIT) // _UNIT, unit_bytes)
+        numbers = stores.dim + (0 if isinstance(stores, Latent) else round_up(stores.dim, _UNIT))
+        unit_bytes = round_up(_UNIT * (numbers * width + (8 if width == 1 else 0)), 64)
+        shape = (count, stores.heads, round_up(size, _UNIT) // _UNIT, unit_bytes)
         return Pool(jax.ShapeDtypeStruct(shape, jnp.uint8), size, dtype)
 
     def attend(
@@ -176,7 +177,3 @@ class CpuBackend(Backend):
         call = Call(self.isa, "delta", (), results, in_place=((0, 1), (1, 2)))
         out, *updated = call(*states, *(x.astype(jnp.float32) for x in arrays), *batch)
         return out, tuple(updated)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return size + -size % unit

@@ -15,9 +15,10 @@ from quantization.tensor import FP8
 from tpu_models.cache import Sliding
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.tpu import library
-from tpu_models.kernels.tpu.chips import LANES, round_up
-from tpu_models.kernels.tpu.limits import SCALE, Paging, Tiles, most_tiles
+from tpu_models.kernels.tpu.chips import LANES
+from tpu_models.kernels.tpu.limits import SCALE, Paging, Tiles, max_tiles
 from tpu_models.kernels.xla import slots
+from weight_mapping.arrays import round_up
 
 
 def attend(
@@ -122,7 +123,7 @@ def _kernel(
         config = configs.RpaConfigs(blocks, model, serving, mode, pltpu.get_tpu_info().vmem_capacity_bytes)
         # The schedule is written in whole pieces, the last of which may be empty.
         piece = schedule.RpaSchedule.max_steps_ub(config) * each.batch
-        needed = most_tiles(each, tokens, len(lengths), batch.table.shape[1] * paging.size, window)
+        needed = max_tiles(each, tokens, len(lengths), batch.table.shape[1] * paging.size, window)
         config = replace(config, serve=replace(serving, max_schedule_size_multiplier=needed // piece + 1))
         config.validate_inputs(q, k, v, pages, lengths, table, starts, distribution, sinks)
         planned = scheduler.generate_rpa_metadata(

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 LANES = 128
@@ -51,8 +53,8 @@ CHIPS = {
 }
 
 
-def round_up(size: int, unit: int) -> int:
-    return size + -size % unit
+def to_lanes(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % LANES)])
 
 
 def chip_of(device_kind: str) -> Chip:

@@ -18,9 +18,9 @@ from tpu_models.cache import Full
 from tpu_models.kernels.base import Ragged, UpWeights
 from tpu_models.kernels.dense import MASKED
 from tpu_models.kernels.tpu import library
-from tpu_models.kernels.tpu.chips import LANES, SCALAR_MEMORY, Chip, round_up
+from tpu_models.kernels.tpu.chips import LANES, SCALAR_MEMORY, Chip, to_lanes
 from tpu_models.kernels.tpu.limits import Paging
-from tpu_models.kernels.tpu.table import to_lanes
+from weight_mapping.arrays import round_up
 
 LONG = 256
 """The new tokens from which a sequence is expanded, and the queries in a tile."""

@@ -11,8 +11,9 @@ import qwix
 
 from tpu_models.kernels.base import ExpertShape, Packed, TileSizes, Tuned, choose_tiles
 from tpu_models.kernels.tpu import library
-from tpu_models.kernels.tpu.chips import LANES, Chip, round_up
+from tpu_models.kernels.tpu.chips import LANES, Chip
 from tpu_models.kernels.tpu.matmul import readable, widened
+from weight_mapping.arrays import round_up
 
 _SUBLANES = 16
 _TILE = 2**20

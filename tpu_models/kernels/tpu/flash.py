@@ -10,7 +10,8 @@ from tpu_models import sharding
 from tpu_models.cache import Reach, Sliding
 from tpu_models.kernels.base import notice
 from tpu_models.kernels.sharded import on_each_device
-from tpu_models.kernels.tpu.chips import LANES, round_up
+from tpu_models.kernels.tpu.chips import LANES
+from weight_mapping.arrays import round_up
 
 _LONGEST = 2**17
 """The kernel holds a table of all pairs of blocks in scalar memory."""

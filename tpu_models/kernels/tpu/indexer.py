@@ -10,9 +10,9 @@ from quantization.tensor import FP8
 from tpu_models.cache import Indexed
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.tpu import library
-from tpu_models.kernels.tpu.chips import LANES, SCALAR_MEMORY, Chip, round_up
-from tpu_models.kernels.tpu.table import to_lanes
+from tpu_models.kernels.tpu.chips import LANES, SCALAR_MEMORY, Chip, to_lanes
 from tpu_models.kernels.xla import slots
+from weight_mapping.arrays import round_up
 
 _PACKING = 4
 """Bytes in a word, whose tokens lie along an axis of their own."""
@@ -79,8 +79,8 @@ def pick(
 
     # Its page table and its schedule lie in scalar memory, so a large batch goes a few sequences at a time.
     schedule = _TILE_WORDS * -(-width // tile_pages)
-    room = _SCALAR_WORDS - schedule * -(-tokens // _QUERIES)
-    each = min(max(room // (width + schedule + 2), 1), sequences)
+    capacity = _SCALAR_WORDS - schedule * -(-tokens // _QUERIES)
+    each = min(max(capacity // (width + schedule + 2), 1), sequences)
 
     def call(index: jax.Array | int, picked: jax.Array) -> jax.Array:
         chosen = index * each + jnp.arange(each + 1)

@@ -13,9 +13,9 @@ from jax import lax
 from tpu_models.cache import Sliding
 from tpu_models.kernels.base import Ragged
 from tpu_models.kernels.tpu import library, limits
-from tpu_models.kernels.tpu.chips import round_up
+from tpu_models.kernels.tpu.chips import to_lanes
 from tpu_models.kernels.tpu.limits import Paging, Tiles
-from tpu_models.kernels.tpu.table import to_lanes
+from weight_mapping.arrays import round_up
 
 _Queries = tuple[jax.Array, jax.Array]
 """The latent part and the rotary part. Results take the place of the first."""

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from quantization.tensor import FP8
 from tpu_models.cache import CacheSpec, Chunked, Latent
-from tpu_models.kernels.tpu.chips import LANES, SCALAR_MEMORY, Chip, round_up
+from tpu_models.kernels.tpu.chips import LANES, SCALAR_MEMORY, Chip
+from weight_mapping.arrays import round_up
 
 MAX_PAGES = 2**15
 """In one sequence. The kernels hold two sequences' page tables in scalar memory, beside their schedule."""
@@ -140,7 +141,7 @@ class Paging:
         return buffers + tiles.batch * (loaded + scores) * 4
 
 
-def most_tiles(tiles: Tiles, tokens: int, sequences: int, context: int, window: int | None) -> int:
+def max_tiles(tiles: Tiles, tokens: int, sequences: int, context: int, window: int | None) -> int:
     """That any step of these sizes has. Sequences may share pages, so the pool's size bounds nothing."""
     query_tiles = sequences if tiles.queries == 1 else min(tokens, sequences + tokens // tiles.queries)
     key_tiles = -(-context // tiles.keys)

@@ -18,8 +18,7 @@ from quantization.ops import round_activations
 from quantization.tensor import FP4, Activations
 from tpu_models import sharding
 from tpu_models.kernels.base import Packed
-from tpu_models.kernels.tpu.chips import LANES
-from tpu_models.kernels.tpu.table import to_lanes
+from tpu_models.kernels.tpu.chips import LANES, to_lanes
 
 _ROWS = 256
 _DEPTH = 1024

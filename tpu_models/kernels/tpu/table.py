@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from tpu_models.kernels import matmul
 from tpu_models.kernels.base import Packed
-from tpu_models.kernels.tpu.chips import LANES
+from tpu_models.kernels.tpu.chips import to_lanes
 
 
 @jax.tree_util.register_dataclass
@@ -32,7 +32,3 @@ class Table(Packed):
 
     def rows(self, ids: jax.Array) -> jax.Array:
         return matmul.rows(self.data, ids, jnp.float32)[..., : self.width]
-
-
-def to_lanes(x: jax.Array) -> jax.Array:
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % LANES)])

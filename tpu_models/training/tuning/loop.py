@@ -16,7 +16,7 @@ from tpu_models import sharding
 from tpu_models.checkpoints.save import save
 from tpu_models.engine.frontend.tokenizer import Tokenizer
 from tpu_models.engine.settings import context_of
-from tpu_models.kernels.select import keep_compilations
+from tpu_models.kernels.records import keep_compilations
 from tpu_models.layers.decoder import CausalLM
 from tpu_models.training.lora import save_lora
 from tpu_models.training.tuning.batches import choose_shape, micro_batches
