@@ -94,21 +94,14 @@ def test_bench(run):
     assert status == 0 and list(speeds) == ["prefill 95", "decode batch 2"] and min(speeds.values()) > 0
 
 
-def test_bench_writes_a_trace_that_names_the_layers(tmp_path):
-    options = [
-        *flags()[1:],
-        "--repeats",
-        1,
-        "--batch",
-        1,
-        "--prompt-tokens",
-        1,
-        "--profile",
-        tmp_path / "new",
-    ]
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "part"), [("xla", b"self_attn"), ("cpu", b"fused")])
+def test_bench_writes_a_trace_that_names_the_layers(tmp_path, backend, part):
+    options = [*flags()[1:], *f"--repeats 1 --batch 1 --prompt-tokens 1 --backend {backend}".split()]
+    options += ["--profile", tmp_path / "new"]
     subprocess.run([sys.executable, "-m", "tpu_models", "bench", *map(str, options)], check=True)
     (trace,) = tmp_path.rglob("*.xplane.pb")
-    assert re.search(rb"layers\.1/[\w()/]*self_attn/", trace.read_bytes())
+    assert re.search(rb"layers\.1/[\w()/]*" + part + b"/", trace.read_bytes())
 
 
 def test_generate_sizes_the_slots_for_its_adapter(run, tmp_path):

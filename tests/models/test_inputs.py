@@ -49,7 +49,7 @@ def test_an_additive_mask_is_refused_and_gives_nan_when_traced(model, hidden):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"use_cache": True}, "`use_cache`: .*keeps no cache.*LLM"),
+        ({"use_cache": True}, "`use_cache`: .*init_cache.*LLM"),
         ({"labels": TOKENS}, "`labels`: .*loss"),
         ({"pixel_values": TOKENS}, "reads text only"),
         ({"atention_mask": TOKENS}, r"takes no `atention_mask`\.$"),

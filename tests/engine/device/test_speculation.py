@@ -92,11 +92,13 @@ def accept_unseen(monkeypatch, when):
     fair = Sampler.sample
 
     def lenient(self, logits, rows, errors):
-        tokens = np.array(fair(self, logits, rows, errors))
+        tokens, reported = fair(self, logits, rows, errors)
+        tokens = np.array(tokens)
         for row, (request, depth) in enumerate(rows):
             if request.drafts[depth:] and when(request):
                 tokens[row] = request.drafts[depth]
-        return jax.device_put(tokens)
+        self._pending.write(np.array(self._pending.indices(rows)), tokens[: len(rows)])
+        return jax.device_put(tokens), reported
 
     monkeypatch.setattr(Sampler, "sample", lenient)
 

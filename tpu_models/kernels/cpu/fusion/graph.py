@@ -1,9 +1,11 @@
 """A jaxpr as one flat list of operations."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 from jax.extend.core import Literal
 
 _BODIES = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -26,6 +28,8 @@ class Value:
 class Node:
     equation: Any
     inputs: list[Value]
+    scope: str
+    """Its path in a profile."""
     outputs: list[Value] = field(default_factory=list)
 
     @property
@@ -38,7 +42,7 @@ class Node:
 
     def apply(self, arrays: Sequence[Any]) -> Sequence[Any]:
         primitive = self.equation.primitive
-        with self.equation.ctx.manager:
+        with self.equation.ctx.manager, jax.named_scope(self.scope) if self.scope else nullcontext():
             results = primitive.bind(*arrays, **self.params)
         return results if primitive.multiple_results else [results]
 
@@ -46,7 +50,7 @@ class Node:
 def flatten(jaxpr: Any, inputs: Sequence[Value]) -> tuple[list[Node], list[Value]]:
     """The operations that a closed jaxpr's outputs need, with calls inlined, and those outputs."""
     nodes: list[Node] = []
-    outputs = _inline(jaxpr, inputs, nodes)
+    outputs = _inline(jaxpr, inputs, nodes, "")
     needed = set(outputs)
     kept = []
     for node in reversed(nodes):
@@ -56,7 +60,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Value]) -> tuple[list[Node], list[Value
     return kept[::-1], outputs
 
 
-def _inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Value]:
+def _inline(closed: Any, inputs: Sequence[Value], nodes: list[Node], outer: str) -> list[Value]:
     jaxpr = closed.jaxpr
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
@@ -66,9 +70,10 @@ def _inline(closed: Any, inputs: Sequence[Value], nodes: list[Node]) -> list[Val
         return Value.of(atom.aval, array=atom.val) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        node = Node(equation, list(map(read, equation.invars)))
+        scope = f"{outer}/{equation.source_info.name_stack}".strip("/")
+        node = Node(equation, list(map(read, equation.invars)), scope)
         if node.name in _BODIES:
-            node.outputs = _inline(node.params[_BODIES[node.name]], node.inputs, nodes)
+            node.outputs = _inline(node.params[_BODIES[node.name]], node.inputs, nodes, scope)
         else:
             node.outputs = [Value.of(variable.aval, node) for variable in equation.outvars]
             nodes.append(node)

@@ -92,7 +92,9 @@ class _Planner:
         if value.array is None:
             program = self._owners.get(value)
             if program and program.kernels:  # Without one, XLA would gain nothing but a call.
-                results = program.call()(*map(self._array, program.arguments))
+                arguments = list(map(self._array, program.arguments))
+                with jax.named_scope("fused"):
+                    results = program.call()(*arguments)
                 for result, array in zip(program.results, results, strict=False):
                     result.array = array
             else:
