@@ -88,7 +88,7 @@ class FileTensor:
                 file.seek(offset)
                 count = file.readinto(buffer)
             if not count:
-                raise CheckpointError(f"{self.path} was truncated while it was being read.")
+                raise CheckpointError(f"{self.path} changed while it was being read: it is shorter now.")
             buffer = buffer[count:]
             offset = offset + count
 

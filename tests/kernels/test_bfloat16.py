@@ -81,7 +81,7 @@ def test_native_bfloat16_stays_near_float32_on_the_same_weights(name, isa, monke
     ],
 )
 def test_bfloat16_errs_no_more_than_in_transformers(name, backend, monkeypatch):
-    monkeypatch.setattr(select, "_named", lambda *_: backend)
+    monkeypatch.setattr(select, "_native", lambda *_: backend)
     llm = tm.LLM(checkpoint(name), dtype="bfloat16", **SMALL)
     bound = error(name, reference_logits(copy.deepcopy(twin(name)).bfloat16(), [TOKENS])[0])
     assert llm.stats()["backend"] == backend.name

@@ -25,7 +25,7 @@ REFERENCES = TpuBackend(reference=True)
 def first_contact(tmp_path, monkeypatch):
     notice.cache_clear()
     monkeypatch.setenv("TPU_MODELS_CACHE", str(tmp_path))
-    monkeypatch.setattr(select, "_named", lambda *_: REFERENCES)
+    monkeypatch.setattr(select, "_native", lambda *_: REFERENCES)
 
 
 def test_the_references_pass_every_case_of_doctor():

@@ -24,7 +24,7 @@ from tpu_models.kernels.tpu.backend import Pool, TpuBackend
 def references(monkeypatch):
     """Engines take the TPU backend's layouts and its kernels' references, with pools of zeros as on a TPU."""
     notice.cache_clear()
-    monkeypatch.setattr(select, "_named", lambda *_: TpuBackend(reference=True))
+    monkeypatch.setattr(select, "_native", lambda *_: TpuBackend(reference=True))
     monkeypatch.setattr(runner, "allocate", lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding))
 
 

@@ -55,7 +55,7 @@ def test_an_engine_uses_it_unless_it_fails_its_check(works, monkeypatch, tmp_pat
     """FP8 pages round the latents and change a few picks, so both stay only near transformers."""
     notice.cache_clear()
     monkeypatch.setenv("TPU_MODELS_CACHE", str(tmp_path))
-    monkeypatch.setattr(select, "_named", lambda *_: TPU7X)
+    monkeypatch.setattr(select, "_native", lambda *_: TPU7X)
     monkeypatch.setattr(runner, "allocate", lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding))
     if not works:
         monkeypatch.setattr(indexer, "pick", lambda *_, **__: 1 / 0)

@@ -32,7 +32,7 @@ def test_the_engine_uses_the_tiles_that_were_fastest(monkeypatch):
     used = []
     attend = backend.paged_attention
     seconds = timing.seconds
-    monkeypatch.setattr(select, "_named", lambda *_: GpuBackend(interpret=True))
+    monkeypatch.setattr(select, "_native", lambda *_: GpuBackend(interpret=True))
     monkeypatch.setattr(backend, "tile_choices", lambda shape: [usual, fast])
     monkeypatch.setattr(
         backend, "paged_attention", lambda *x, **how: used.append(how["tiles"]) or attend(*x, **how)

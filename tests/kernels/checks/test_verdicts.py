@@ -74,7 +74,7 @@ def test_a_wrong_kernel_gives_way_and_the_verdict_is_kept(handler, kernel, fault
 
 @pytest.mark.slow
 def test_wrong_gpu_kernels_give_way(monkeypatch, caplog, own_traces):
-    monkeypatch.setattr(select, "_named", lambda *_: GpuBackend(interpret=True))
+    monkeypatch.setattr(select, "_native", lambda *_: GpuBackend(interpret=True))
     monkeypatch.setattr(backend, "paged_attention", lambda q, *_, **__: q)
     monkeypatch.setattr(packed, "matmuls", lambda x, *_: crash(x))
     folder, expected = recorded("qwen3-moe")
