@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -45,6 +47,15 @@ def _on_a_tpu_machine():
     """By its device files and Google's PCI id, since anywhere else libtpu must not be asked."""
     vendors = {path.read_text().strip() for path in Path("/sys/bus/pci/devices").glob("*/vendor")}
     return "0x1ae0" in vendors and any([*Path("/dev").glob("accel[0-9]*"), *Path("/dev").glob("vfio/[0-9]*")])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frees_programs(pytestconfig):
+    """A worker would otherwise hold gigabytes of the slow tests' compiled programs."""
+    yield
+    if pytestconfig.option.markexpr == "slow" and "jax" in sys.modules:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

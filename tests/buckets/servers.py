@@ -59,7 +59,7 @@ class _Relay(socketserver.BaseRequestHandler):
                 if way == "up" and _REQUEST.match(data):
                     proxy.requests.append(data.partition(b"\r\n\r\n")[0].decode("latin-1"))
                     if proxy.denies:
-                        source.sendall(_DENIED % len(_DENIAL) + _DENIAL)
+                        source.sendall(_DENIED % len(_DENIAL) + (b"" if data[:4] == b"HEAD" else _DENIAL))
                         break
                 before = proxy.passed[way]
                 proxy.passed[way] += len(data)

@@ -96,7 +96,11 @@ def test_expert_choices_are_those_of_transformers_and_can_be_replaced():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "path", "prefix"),
-    [("qwen", "visual.blocks.0.attn", "model."), ("llama4", "vision_model.model.layers.1.self_attn", "")],
+    [
+        ("qwen", "visual.blocks.0.attn", "model."),
+        ("llama4", "vision_model.model.layers.1.self_attn", ""),
+        ("smolvlm", "vision_model.encoder.layers.1.self_attn", "model."),
+    ],
 )
 def test_towers_can_be_captured_with_their_attention_weights(name, path, prefix):
     model, outputs = tm.load(tiny.checkpoint(name)), []
@@ -105,6 +109,7 @@ def test_towers_can_be_captured_with_their_attention_weights(name, path, prefix)
     with hooked(tiny.reference(name).get_submodule(prefix + path), lambda _, __, y: outputs.append(y)):
         np.testing.assert_allclose(logits, tiny.reference_logits(name, inputs), atol=1e-4)
     np.testing.assert_allclose(seen[path], outputs[0] if name == "qwen" else outputs[0][0], atol=1e-4)
+    assert seen[f"{path}.weights"].ndim == (3 if name == "qwen" else 4)
     np.testing.assert_allclose(seen[f"{path}.weights"].sum(-1), 1, atol=1e-5)
     with pytest.raises(tm.Error, match="needs pixels"):
         jax.eval_shape(lambda: tm.intervene(model, {path: 0}, TOKENS))

@@ -81,12 +81,12 @@ def test_recorded_states_survive_chunks_prefix_hits_and_preemption(family):
     prompts = [[*range(8), *random_tokens(n, seed=n).tolist()] for n in (12, 3, 9, 5, 10)]
     params = tm.SamplingParams(temperature=0, max_tokens=18)
     jobs = [(n, {"prompt_token_ids": prompt}, params) for n, prompt in enumerate(prompts)]
-    found = list(recording.Recorder(llm, (1,)).answers(jobs))
+    found = list(recording.answers(llm, (1,), jobs))
     assert sorted(n for n, *_ in found) == list(range(5))
     assert llm.stats()["cached_tokens"] and llm.stats()["preemptions"]
-    for n, request, states in found:
-        assert request.tokens[:-18] == prompts[n] and len(states) >= len(request.tokens) - 9
-        wanted = states_of(model, request.tokens, (1,))[-len(states) :]
+    for n, prompt, answer, states in found:
+        assert prompt == prompts[n] and len(answer) == 18 and len(states) >= len(prompt + answer) - 9
+        wanted = states_of(model, prompt + answer, (1,))[-len(states) :]
         np.testing.assert_allclose(states.astype(np.float32), wanted, rtol=2**-8, atol=1e-4)
     ids = np.array([3, 77])
     layers = model.get_input_embeddings(), model.lm_head

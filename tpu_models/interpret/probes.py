@@ -106,11 +106,15 @@ class _TowerAttention(_Output):
         if "weights" not in self.probe.hooks:
             return super().attend(q, k, v, segments, longest)  # type: ignore[misc]
         visible = (segments[:, None] == segments) & (segments >= 0)
-        q, k, v, visible = (x[None] for x in (q, k, v, visible))
-        scale = q.shape[-1] ** -0.5
-        return masked_attention(
-            q, k, v, visible, scale, on_weights=lambda x: self._through("weights", x[0])[None]
-        )[0]
+        tiles = q.shape[:-3]
+
+        def hook(weights: jax.Array) -> jax.Array:
+            shown = weights.reshape(*tiles, *weights.shape[1:])
+            return self._through("weights", shown).reshape(weights.shape)
+
+        q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))
+        heads = masked_attention(q, k, v, visible[None], q.shape[-1] ** -0.5, on_weights=hook)
+        return heads.reshape(*tiles, *heads.shape[1:])
 
 
 @dataclass(kw_only=True)

@@ -136,7 +136,7 @@ def test_doctor_passes_every_instruction_set():
     assert {(row["backend"], row["name"]) for row in report["kernels"]} == {
         (f"cpu {isa}", name)
         for isa in library.supported()
-        for name in ("attention", "latent attention", "matmul", "experts")
+        for name in ("attention", "latent attention", "matmul", "experts", "recurrence")
     }
 
 
