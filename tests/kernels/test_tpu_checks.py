@@ -39,7 +39,7 @@ def test_the_references_pass_every_case_of_doctor():
 def test_wrong_kernels_give_way(monkeypatch, caplog, own_traces):
     monkeypatch.setattr(latent, "_reference", lambda queries, new, pages, *_: (queries[0], pages))
     monkeypatch.setattr(experts.Stack, "grouped_matmul", lambda *_: 1 / 0)
-    monkeypatch.setattr(matmul.Tiled, "_matmul", lambda self, x: x)
+    monkeypatch.setattr(matmul.Tiled, "local_matmul", lambda self, x: x)
     folder, expected = recorded("deepseek+fp8")
     sizes = {"block_size": 2, "num_blocks": 64, "max_model_len": 48, "max_num_batched_tokens": 4}
     check_engine(tm.LLM(folder, dtype="float32", mesh={"model": 1}, **sizes), expected)
