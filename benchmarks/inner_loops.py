@@ -26,6 +26,7 @@ CPUS = {  # The compiler, and the loops for many rows of bfloat16 and of integer
 }
 PRODUCTS = {"vdpbf16ps": 32, "vpdpbusd": 64, "bfmmla": 16, "smmla": 32, "sdot": 16, "fmla": 4}
 SOURCE = """
+#define noinline hot  // Inlined, a tile knows the layout and loses its other branches.
 #include "panels.h"
 using namespace kernels;
 using namespace kernels::LEVEL;

@@ -59,6 +59,7 @@ void multiply_rows(int rows, const Layout& layout, const Tile& tile) {
 template <class Dot>
 constexpr int panels_at_once(int64_t rows) {
   if (kBytes == 64) return rows == 1 ? 4 : rows <= 3 ? 2 : 1;
+  if (kBytes == 32 && rows == 1) return Dot::kInteger ? 2 : 4;
   return !Dot::kInteger && rows <= 2 ? 2 : 1;
 }
 
@@ -143,9 +144,10 @@ class Panels {
     // weights.
     const bool streams = tiles_.count == 1 && !unpacked_;
     tile.ahead_step = ceil_div(packed_bytes_ / tile.chunks, tiles_.count);
-    const int64_t distance = tiles_.method == Method::kMatrix       ? 2048
-                             : panels_at_once<Dot>(tiles_.rows) > 1 ? 16 * kBytes
-                                                                    : 1536;
+    const int64_t distance = tiles_.method == Method::kMatrix        ? 2048
+                             : panels_at_once<Dot>(tiles_.rows) == 1 ? 1536
+                             : Dot::kInteger                         ? 1024
+                                                                     : 16 * kBytes;
     const uint8_t* next = matrix.codes + end_ * packed_bytes_;
     for (int64_t t = 0; t < tiles_.count; ++t) {
       const int64_t row = tiles_.start(t);

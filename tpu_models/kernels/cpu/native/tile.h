@@ -76,13 +76,15 @@ INLINE void decode_chunk(const uint8_t*& line, bool halved, Words* to) {
   }
 }
 
+// If it were inlined among other tiles, GCC would keep some of its sums in memory.
 template <class Codes, int kRows, int kPanels>
-void multiply_tile(const Layout& layout, const Tile& tile) {
+__attribute__((noinline)) void multiply_tile(const Layout& layout, const Tile& tile) {
   using Dot = typename Codes::Dot;
   constexpr int kVectors = 2 * kPanels, kLines = Dot::kSteps / Codes::kSteps;
   const auto* x = static_cast<const Inputs<Dot>*>(tile.x);
   const uint8_t *line = tile.codes, *scales = tile.scales, *ahead = tile.ahead;
   const int64_t code_bytes = tile.code_bytes, ahead_step = tile.ahead_step;
+  const uint8_t* const panel_end = line + code_bytes;
   const bool halved = is_halved<Codes>(layout);
   const int64_t group_bytes = layout.group_bytes(kPanel);
 
@@ -99,8 +101,14 @@ void multiply_tile(const Layout& layout, const Tile& tile) {
       }
     }
 
+    // Near the end of its panel, each stream begins on its panel of the next tile.
+    const bool wraps = kPanels > 1 && ahead >= panel_end && ahead < panel_end + code_bytes;
+    const int64_t jump = wraps ? (kPanels - 1) * code_bytes : 0;
     for (const uint8_t* end = ahead + ahead_step; ahead < end; ahead += 64) {
-      FOR_ALL (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * code_bytes);
+      FOR_ALL (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + jump + p * code_bytes);
+    }
+    if constexpr (kPanels > 1 && Codes::kScaled) {
+      FOR_ALL (int p = 0; p < kPanels; ++p) __builtin_prefetch(scales + (kPanels + p) * tile.scale_bytes);
     }
     const auto add_line = [&](int first_word, int l) __attribute__((always_inline)) {
       FOR_ALL (int step = 0; step < Codes::kSteps; ++step) {
