@@ -1,5 +1,9 @@
 """Building the native kernels, and choosing their instruction set."""
 
+import shutil
+import subprocess
+
+import jax
 import pytest
 
 from tpu_models.kernels import cpu
@@ -43,3 +47,20 @@ def test_a_missing_library_is_explained(tmp_path, monkeypatch, content, message)
     assert message in cpu.why_unavailable() and "tpu_models.kernels.cpu.build" in cpu.why_unavailable()
     with pytest.raises(ConfigError, match=message):
         cpu.CpuBackend()
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [
+        ("", "older sources"),
+        ("int tpu_models_ffi_version() { return XLA_FFI_API_MINOR + 1; }", "a newer JAX"),
+    ],
+)
+def test_a_library_of_another_version_is_explained(tmp_path, monkeypatch, version, message):
+    monkeypatch.setattr(library, "PATH", tmp_path / "libkernels.so")
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    source = f'#include "xla/ffi/api/c_api.h"\nextern "C" {{ void tpu_models_call() {{}} {version} }}'
+    flags = ["-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), "-x", "c++", "-", "-o", library.PATH]
+    subprocess.run(["c++", *flags], input=source, text=True, check=True)
+    assert message in cpu.why_unavailable() and "tpu_models.kernels.cpu.build" in cpu.why_unavailable()

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -26,10 +27,19 @@ def _load() -> ctypes.CDLL | str:
         library = ctypes.CDLL(str(PATH))
     except OSError as error:
         return f"The native CPU kernels do not load ({error}). {_REMEDY}"
-    if not hasattr(library, ENTRY):
+    if not hasattr(library, "tpu_models_ffi_version"):
         return f"The native CPU kernels were built from older sources. {_REMEDY}"
+    # JAX may put off registering until its CPU backend starts, which a refusal would then prevent.
+    if library.tpu_models_ffi_version() > _ffi_version():
+        return f"The native CPU kernels were built for a newer JAX than {jax.__version__}. {_REMEDY}"
     jax.ffi.register_ffi_target(ENTRY, jax.ffi.pycapsule(getattr(library, ENTRY)), platform="cpu")
     return library
+
+
+def _ffi_version() -> int:
+    """The minor version of the interface that the installed XLA offers to kernels."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_bytes()
+    return int(re.findall(rb"#define XLA_FFI_API_MINOR (\d+)", header)[0])
 
 
 def available() -> bool:

@@ -48,6 +48,9 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::Span<const int64_t> all_settings, f
 // The columns in a panel at this level, or 0 if it cannot run here.
 extern "C" int tpu_models_panel(int level) { return find_level(level) ? find_level(level)->panel : 0; }
 
+// The minor version of XLA's interface in the headers of this build.
+extern "C" int tpu_models_ffi_version() { return XLA_FFI_API_MINOR; }
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tpu_models_call, handle,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
