@@ -1,10 +1,12 @@
 import gc
 import os
+import random
 import sys
 import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -56,6 +58,21 @@ def _frees_programs(pytestconfig):
     if pytestconfig.option.markexpr == "slow" and "jax" in sys.modules:
         sys.modules["jax"].clear_caches()
         gc.collect()
+
+
+@pytest.fixture(scope="session")
+def _shared_seeds():
+    """The one source of seeds for this process's engines that were given none."""
+    shared = random.Random()
+    stand_in = mock.Mock(Random=lambda seed: shared if seed is None else random.Random(seed))
+    with mock.patch("tpu_models.engine.frontend.frontend.random", stand_in):
+        yield shared
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_samples(request, _shared_seeds):
+    """A test draws the same tokens in every run, whatever ran before it."""
+    _shared_seeds.seed(request.node.nodeid)
 
 
 @pytest.fixture(autouse=True)

@@ -249,7 +249,7 @@ def test_ctrl_c_inside_a_step_leaves_the_engine_and_other_streams_usable(llm, mo
 
 
 def test_closing_a_stream_frees_its_pages(llm):
-    stream = llm.stream("Hello")
+    stream = llm.stream("Hello", tm.SamplingParams(ignore_eos=True))
     next(stream)
     assert llm.stats()["used_pages"] > 0
     stream.close()
@@ -257,7 +257,7 @@ def test_closing_a_stream_frees_its_pages(llm):
 
 
 def test_a_stream_that_is_collected_during_a_step_does_no_harm(llm, monkeypatch):
-    stream, run = llm.stream("Hello"), llm.engine._runner.forward
+    stream, run = llm.stream("Hello", tm.SamplingParams(ignore_eos=True)), llm.engine._runner.forward
     next(stream)
     monkeypatch.setattr(llm.engine._runner, "forward", lambda plans: stream.close() or run(plans))
     assert complete(llm, max_tokens=4).token_ids == greedy(4)

@@ -34,7 +34,8 @@ def names(path):
 
 def test_each_route_answers_in_openais_shape(source, target, caplog):
     chat = line(1, "/v1/chat/completions", model="gpt-4o", messages=HI, max_tokens=2)
-    source.write_text(line(0) + chat + line(2, "/v1/responses", input="Hi", max_output_tokens=2))
+    response = line(2, "/v1/responses", input="Hi", max_output_tokens=2, temperature=0)
+    source.write_text(line(0) + chat + response)
     run_batch(source, target)
     rows = {row["custom_id"]: row for row in rows_of(target)}
     assert all(row["error"] is None and row["response"]["status_code"] == 200 for row in rows.values())
