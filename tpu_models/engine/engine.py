@@ -83,10 +83,12 @@ class Engine:
         The caller may change `handles` between steps, and may stop early and call again.
         """
         while not all(handle.done for handle in handles):
+            deltas: list[Delta] = []  # This frees the last step's, before a collection has to walk them.
             with self._exclusive():
                 if any(handle.unfinished for handle in handles):
                     self._step()
-                deltas = [delta for handle in handles for delta in handle.take_deltas()]
+                for handle in handles:
+                    handle.take_deltas(deltas)
             yield deltas
 
     def drop(self, handles: Iterable[Handle]) -> None:

@@ -70,9 +70,9 @@ def assemble(plans: Sequence[StepPlan], size: int, tables: DeviceTables) -> tupl
                     tokens += request.drafts[: end - len(known)]
             else:
                 tokens.append(first_pending - request.slot)
-        requests, firsts, ends = zip(*plan.work, strict=True) if plan.work else ((), (), ())
-        lengths = column(ends, sequences, np.int32)
-        counts = lengths - column(firsts, sequences, np.int32)
+        # `zip(*plan.work)` would make an iterator for each request, and so set off garbage collections.
+        lengths = column([end for _, _, end in plan.work], sequences, np.int32)
+        counts = column([end - start for _, start, end in plan.work], sequences, np.int32)
         starts = np.concatenate([[0], counts]).cumsum(dtype=np.int32)
         positions = np.arange(starts[-1]) + (lengths - starts[1:]).repeat(counts)
         ranks.append(
@@ -82,7 +82,7 @@ def assemble(plans: Sequence[StepPlan], size: int, tables: DeviceTables) -> tupl
                 np.arange(size) < starts[-1],
                 starts,
                 lengths,
-                column([request.slot for request in requests], sequences, np.int32, tables.max_sequences),
+                column([work[0].slot for work in plan.work], sequences, np.int32, tables.max_sequences),
             )
         )
         placed += zip((rank * size + starts).tolist(), plan.work, strict=False)

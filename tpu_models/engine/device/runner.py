@@ -127,9 +127,9 @@ class Runner:
         if special:
             self._score_prompts(computed.hidden, special, result)
             self._read_out(computed, special, result)
-        rows = _sampled_rows(computed.placed)
+        indices, rows = _sampled_rows(computed.placed)
         waits = []
-        for logits, some in self._logits(computed.hidden, rows):
+        for logits, some in self._logits(computed.hidden, indices, rows):
             tokens, reported = self.sampler.sample(logits, some, result.errors)
             tokens.copy_to_host_async()
             counts = [request.params.logprobs for request, _ in some] if special else []
@@ -147,7 +147,7 @@ class Runner:
                 result.drafts = speculator.draft(plans, computed, result, draft_count)
             return result
 
-        verifies = speculator is not None and any(request.drafts for _, (request, _) in rows)
+        verifies = speculator is not None and any(request.drafts for request, _ in rows)
         is_large = int(computed.batch.starts[-1]) > self.max_overlapped_tokens
         return Sampled(wait, verifies or draft_count > 0 or is_large)
 
@@ -199,28 +199,28 @@ class Runner:
         return states
 
     def _logits(
-        self, hidden: jax.Array, rows: Sequence[tuple[int, T]]
+        self, hidden: jax.Array, rows: Sequence[int], items: Sequence[T]
     ) -> Iterator[tuple[jax.Array, Sequence[T]]]:
-        """A bucket at a time: the logits of these rows of `hidden`, with what the caller paired them with."""
+        """A bucket at a time: the logits of these rising rows of `hidden`, with the item of each."""
         sizes = self.buckets.rows
         for first in range(0, len(rows), sizes[-1]):
-            indices, items = zip(*rows[first : first + sizes[-1]], strict=True)
+            indices = rows[first : first + sizes[-1]]
             size = bucket(sizes, len(indices))
             picked = hidden
             # A step of nothing but decoding has its rows in place, unless a mesh has split them.
             if self.mesh is not None or size != len(hidden) or indices[-1] >= len(indices):
                 picked = take_rows(hidden, column(indices, size, np.int32, len(hidden)))
-            yield self.programs.head(self._head_weights, picked), items
+            yield self.programs.head(self._head_weights, picked), items[first : first + sizes[-1]]
 
     def _score_prompts(self, hidden: jax.Array, placed: Placed, result: StepResult) -> None:
         """This waits for each bucket, so that a long prompt's logits are never all held."""
-        rows = [
-            (row + position - start, (request, request.tokens[position + 1]))
+        scored = {
+            row + position - start: (request, request.tokens[position + 1])
             for row, (request, start, end) in placed
             if (wanted := request.unscored)
             for position in range(max(start, wanted.start), min(end, wanted.stop))
-        ]
-        for logits, targets in self._logits(hidden, rows):
+        }
+        for logits, targets in self._logits(hidden, list(scored), list(scored.values())):
             counts = [request.params.prompt_logprobs for request, _ in targets]
             tokens = column([token for _, token in targets], len(logits), np.int32)
             reports = self.sampler.report(logits, tokens, counts)()
@@ -235,7 +235,7 @@ class Runner:
             return joined.reshape(len(joined), -1, computed.hidden.shape[-1])
 
         def logits(rows: range) -> np.ndarray:
-            buckets = self._logits(computed.hidden, [(row, None) for row in rows])
+            buckets = self._logits(computed.hidden, rows, rows)
             return np.concatenate([np.asarray(x)[: len(some)] for x, some in buckets])
 
         for first, (request, start, end) in placed:
@@ -253,17 +253,22 @@ class Runner:
                     result.readouts[request] = logits(rows[-1:])
 
 
-def _sampled_rows(placed: Placed) -> list[tuple[int, Row]]:
+def _sampled_rows(placed: Placed) -> tuple[list[int], list[Row]]:
+    """The batch's rows to sample from, and whose each is."""
+    indices = []
     rows = []
     for first, (request, start, end) in placed:
         known = len(request.tokens)
         # A request without a slot has ended with the step before.
         if end >= known and request.slot >= 0 and known < request.max_length:
             last = first + known - 1 - start
-            rows.append((last, (request, 0)))
+            indices.append(last)
+            rows.append((request, 0))
             if request.drafts:
-                rows += [(last + depth, (request, depth)) for depth in range(1, len(request.drafts) + 1)]
-    return rows
+                depths = range(1, len(request.drafts) + 1)
+                indices += [last + depth for depth in depths]
+                rows += [(request, depth) for depth in depths]
+    return indices, rows
 
 
 def _accept(result: StepResult, rows: Sequence[Row], tokens: list[int], reports: Sequence[Packed]) -> None:

@@ -67,11 +67,11 @@ class Handle:
     def cached_tokens(self, prompt: int) -> int:
         return self.completions[prompt][0].cached_tokens or 0
 
-    def take_deltas(self) -> list[Delta]:
+    def take_deltas(self, deltas: list[Delta]) -> None:
+        """Append what is new."""
         changed = self.changed
         if not changed or ((self.paused or not self._scored) and self.unfinished and self._must_wait()):
-            return []
-        deltas = []
+            return
         for completion, prompt in changed.items():
             try:
                 delta = Delta(self, prompt, completion.take_output(), None, (), completion.error)
@@ -82,7 +82,6 @@ class Handle:
                 self._add_details(delta, completion)
             deltas.append(delta)
         changed.clear()
-        return deltas
 
     def _add_details(self, delta: Delta, completion: Completion) -> None:
         if self.submissions[delta.prompt].params.logprobs is not None:
