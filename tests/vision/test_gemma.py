@@ -229,6 +229,17 @@ def test_captured_weights_look_ahead_within_an_image():
 
 
 @pytest.mark.slow
+def test_the_towers_attention_weights_are_those_of_transformers():
+    inputs = inputs_of("gemma3", text(3), picture(30, 50), picture(64, 20))
+    theirs, _, folder = made("gemma3")
+    outputs, path = [], "vision_tower.encoder.layers.1.self_attn"
+    with theirs.model.get_submodule(path).register_forward_hook(lambda _, __, y: outputs.append(y)):
+        expected("gemma3", inputs)
+    _, seen = tm.capture(tm.load(folder), [f"{path}.weights"], **inputs)
+    np.testing.assert_allclose(seen[f"{path}.weights"], outputs[0][1], atol=1e-5)
+
+
+@pytest.mark.slow
 def test_on_a_mesh():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     done = subprocess.run(
